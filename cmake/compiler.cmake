@@ -1,0 +1,29 @@
+# Settings for the project's own targets. There is no -march: kernels choose at run time.
+
+if(PROJECT_IS_TOP_LEVEL)
+  if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+    set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+  endif()
+  set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+  set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+endif()
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+
+# Options structs are filled with designated initialisers, which leave fields out on purpose.
+add_compile_options(-Wall -Wextra -Wpedantic -Wno-missing-field-initializers
+                    $<$<BOOL:${SHARDGRAD_WERROR}>:-Werror>)
+
+# -O3 pays only in the kernels, which ask for it, and doubles the compile time elsewhere.
+string(REPLACE "-O3" "-O2" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
+
+if(SHARDGRAD_SANITIZE)
+  add_compile_options(-fsanitize=${SHARDGRAD_SANITIZE} -fno-sanitize-recover=all
+                      -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${SHARDGRAD_SANITIZE})
+  if(SHARDGRAD_SANITIZE MATCHES address)
+    add_compile_definitions(SHARDGRAD_ASAN)
+  endif()
+endif()

@@ -1,0 +1,30 @@
+# Finds a package, or stops and says what to install.
+macro(shardgrad_require package debian_name)
+  find_package(${package} QUIET ${ARGN})
+  if(NOT ${package}_FOUND)
+    message(FATAL_ERROR "shardgrad needs ${package} (${debian_name} on Debian and Ubuntu). "
+                        "./run build installs everything there.")
+  endif()
+endmacro()
+
+list(APPEND CMAKE_MODULE_PATH ${CMAKE_CURRENT_LIST_DIR})
+
+shardgrad_require(Threads libc6-dev)
+shardgrad_require(OpenMP "g++, or libomp-dev for Clang")
+shardgrad_require(OneDNN libdnnl-dev)
+shardgrad_require(fmt libfmt-dev)
+shardgrad_require(nlohmann_json nlohmann-json3-dev)
+
+if(SHARDGRAD_MPI)
+  set(MPI_CXX_SKIP_MPICXX ON)
+  if(SHARDGRAD_MPI STREQUAL AUTO)
+    find_package(MPI QUIET COMPONENTS CXX)
+  else()
+    shardgrad_require(MPI libopenmpi-dev COMPONENTS CXX)
+  endif()
+endif()
+if(MPI_CXX_FOUND)
+  message(STATUS "shardgrad back ends: threads, mpi")
+else()
+  message(STATUS "shardgrad back ends: threads (no MPI)")
+endif()

@@ -1,0 +1,48 @@
+# The library: six folders, each of which includes only from those before it.
+set(SHARDGRAD_FOLDERS core kernels autograd nn optim distributed)
+
+# What users can include. Every other header is internal.
+set(SHARDGRAD_PUBLIC_HEADERS
+  core/device.h core/dtype.h core/error.h core/memory.h core/scalar.h core/scoped.h core/shape.h
+  kernels/threads.h
+  autograd/checkpoint.h autograd/engine.h autograd/gradcheck.h autograd/hooks.h autograd/modes.h
+  autograd/op.h autograd/serialize.h autograd/tensor.h
+  autograd/ops/attention.h autograd/ops/composite.h autograd/ops/creation.h
+  autograd/ops/elementwise.h autograd/ops/indexing.h autograd/ops/losses.h
+  autograd/ops/normalization.h autograd/ops/products.h autograd/ops/random.h
+  autograd/ops/reductions.h)
+
+# Includes read "shardgrad/core/shape.h" in the source tree, as they do once installed.
+set(include_root ${PROJECT_BINARY_DIR}/include)
+file(MAKE_DIRECTORY ${include_root}/shardgrad)
+set(sources "")
+foreach(folder IN LISTS SHARDGRAD_FOLDERS)
+  file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${folder} ${include_root}/shardgrad/${folder} SYMBOLIC)
+  file(GLOB_RECURSE folder_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/${folder}/*.cpp)
+  list(APPEND sources ${folder_sources})
+endforeach()
+
+list(TRANSFORM SHARDGRAD_PUBLIC_HEADERS REPLACE "(.+)" "#include \"shardgrad/\\1\"\n"
+     OUTPUT_VARIABLE includes)
+string(JOIN "" includes ${includes})
+file(CONFIGURE OUTPUT ${include_root}/shardgrad/shardgrad.h CONTENT "#pragma once\n\n${includes}")
+
+add_library(shardgrad STATIC ${sources})
+add_library(shardgrad::shardgrad ALIAS shardgrad)
+target_compile_features(shardgrad PUBLIC cxx_std_20)
+target_include_directories(shardgrad PUBLIC $<BUILD_INTERFACE:${include_root}>)
+target_link_libraries(shardgrad PRIVATE
+  fmt::fmt nlohmann_json::nlohmann_json OneDNN::OneDNN OpenMP::OpenMP_CXX Threads::Threads)
+
+if(MPI_CXX_FOUND)
+  target_link_libraries(shardgrad PRIVATE MPI::MPI_CXX)
+  set_property(SOURCE ${PROJECT_SOURCE_DIR}/distributed/backends/mpi.cpp
+               PROPERTY COMPILE_DEFINITIONS SHARDGRAD_WITH_MPI)
+endif()
+
+# Kernels are optimised in every build type. They ignore errno and floating-point traps, which
+# lets square roots and selects vectorise and changes no result; integer overflow wraps.
+list(FILTER sources INCLUDE REGEX "/kernels/cpu/[^/]+$")
+set_property(SOURCE ${sources} PROPERTY COMPILE_OPTIONS
+  $<IF:$<BOOL:${SHARDGRAD_SANITIZE}>,-O1,-O3> -fno-math-errno -fno-trapping-math -ffp-contract=fast
+  -fwrapv)

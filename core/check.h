@@ -1,0 +1,44 @@
+#pragma once
+
+#include <fmt/core.h>
+
+#include <concepts>
+#include <utility>
+
+#include "shardgrad/core/device.h"
+#include "shardgrad/core/dtype.h"
+#include "shardgrad/core/error.h"
+#include "shardgrad/core/shape.h"
+
+namespace shardgrad::detail {
+
+[[noreturn]] void throw_error(fmt::string_view text, fmt::format_args values);
+
+/// Throws an Error. Messages read "operation: rule: actual values".
+template <class... Values>
+[[noreturn]] void fail(fmt::format_string<const Values&...> text, const Values&... values) {
+  throw_error(text, fmt::make_format_args(values...));
+}
+
+template <class... Values>
+void check(bool holds, fmt::format_string<const Values&...> text, const Values&... values) {
+  if (!holds) [[unlikely]] {
+    throw_error(text, fmt::make_format_args(values...));
+  }
+}
+
+struct ToStringFormatter {
+  static constexpr auto parse(fmt::format_parse_context& context) { return context.begin(); }
+  static auto format(const auto& value, fmt::format_context& context) {
+    return fmt::format_to(context.out(), "{}", to_string(value));
+  }
+};
+
+}  // namespace shardgrad::detail
+
+template <>
+struct fmt::formatter<shardgrad::Shape> : shardgrad::detail::ToStringFormatter {};
+template <>
+struct fmt::formatter<shardgrad::DType> : shardgrad::detail::ToStringFormatter {};
+template <>
+struct fmt::formatter<shardgrad::Device> : shardgrad::detail::ToStringFormatter {};

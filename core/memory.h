@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+
+#include "shardgrad/core/device.h"
+
+namespace shardgrad {
+
+/// Tensor memory that the calling rank allocated on one device.
+struct MemoryStats {
+  std::int64_t live_bytes = 0;
+  std::int64_t peak_bytes = 0;      ///< the highest `live_bytes` since the last reset
+  std::int64_t reserved_bytes = 0;  ///< address space taken from the system, live or cached
+  std::int64_t system_allocations = 0;
+};
+
+MemoryStats memory_stats(Device device = cpu);
+void reset_peak_memory_stats(Device device = cpu);
+/// Returns cached memory to the system.
+void empty_cache(Device device = cpu);
+
+}  // namespace shardgrad
