@@ -1,0 +1,303 @@
+#include <algorithm>
+#include <array>
+
+#include "shardgrad/kernels/cpu/cpu.h"
+#include "shardgrad/kernels/cpu/parallel.h"
+#include "shardgrad/kernels/cpu/random.h"
+#include "shardgrad/kernels/cpu/rows.h"
+#include "shardgrad/kernels/cpu/simd.h"
+#include "shardgrad/kernels/cpu/tile_product.h"
+
+// Attention by tiles, as in FlashAttention: forward keeps a running softmax, and backward
+// recomputes each tile of scores. A tile is stored as [keys, queries], so that each query is a
+// vector lane and the softmax needs no sums across lanes.
+namespace shardgrad::kernels::cpu {
+namespace {
+
+constexpr std::int64_t lanes = 32;  // queries per tile
+constexpr std::int64_t tile_keys = 96;
+
+template <class T>
+using PerQuery = std::array<T, lanes>;
+
+/// The [positions, features] matrix of one head.
+struct Head {
+  Head(const Array& array, std::int64_t batch, std::int64_t head)
+      : start(Strand(array, array.stride(3)) + (batch * array.stride(0) + head * array.stride(1))),
+        row_stride(array.stride(2)),
+        width(array.size(3)) {}
+
+  Strand row(std::int64_t index) const { return start + index * row_stride; }
+  template <class T>
+  void read(std::int64_t first, std::int64_t count, T* to) const {
+    for (std::int64_t i = 0; i < count; ++i) copy_in(row(first + i), width, to + i * width);
+  }
+  template <class T>
+  void write(std::int64_t first, std::int64_t count, const T* from) const {
+    for (std::int64_t i = 0; i < count; ++i)
+      copy_out(from + i * width, width, row(first + i), false);
+  }
+
+  Strand start;
+  std::int64_t row_stride;
+  std::int64_t width;
+};
+
+/// Calls `body(element, query)` on a tile of `keys` rows.
+template <class T, class Body>
+void for_each_score(std::int64_t keys, const Body& body) {
+  vectorised<T>([=](auto /*width*/) {
+    for (std::int64_t key = 0; key < keys; ++key) {
+#pragma omp simd
+      for (std::int64_t query = 0; query < lanes; ++query) body(key * lanes + query, query);
+    }
+  });
+}
+
+/// One thread's buffers, and the steps that forward and backward share.
+template <class T>
+class Tiles {
+ public:
+  explicit Tiles(const AttentionProblem& problem) : problem_(problem) {}
+
+  /// Forward for one head of keys and values, and all the query heads that share it.
+  void forward(std::int64_t task) {
+    for_each_query_tile(task, [&] { forward_tile(); });
+  }
+
+  void backward(const AttentionBackward& kernel, std::int64_t task) {
+    if (!key_grad_) allocate_for_backward();
+    std::fill_n(key_grad_.get(), keys_ * depth_, 0);
+    std::fill_n(value_grad_.get(), keys_ * width_, 0);
+    for_each_query_tile(task, [&] { backward_tile(kernel); });
+    Head(kernel.key_grad, batch_, task % key_heads_).write(0, keys_, key_grad_.get());
+    Head(kernel.value_grad, batch_, task % key_heads_).write(0, keys_, value_grad_.get());
+  }
+
+ private:
+  void for_each_query_tile(std::int64_t task, const auto& body) {
+    batch_ = task / key_heads_;
+    const std::int64_t key_head = task % key_heads_;
+    Head(problem_.key, batch_, key_head).read(0, keys_, key_.get());
+    Head(problem_.value, batch_, key_head).read(0, keys_, value_.get());
+    const std::int64_t group = heads_ / key_heads_;
+    for (head_ = key_head * group; head_ < (key_head + 1) * group; ++head_) {
+      for (first_query_ = 0; first_query_ < queries_; first_query_ += lanes) {
+        rows_ = std::min(lanes, queries_ - first_query_);
+        read_queries(problem_.query, static_cast<T>(problem_.scale), query_.get(),
+                     query_by_lane_.get());
+        body();
+      }
+    }
+  }
+
+  /// Calls `body(first key, keys)` with the masked scores of each tile that is not wholly masked.
+  void for_each_key_tile(const auto& body) {
+    const std::int64_t visible = problem_.causal ? std::min(keys_, first_query_ + rows_) : keys_;
+    for (std::int64_t first = 0; first < visible; first += tile_keys) {
+      const std::int64_t count = std::min(tile_keys, visible - first);
+      project(key_.get() + first * depth_, count, depth_, query_by_lane_.get(), scores_.get());
+      apply_masks(first, count);
+      if (problem_.dropout > 0) draw_dropout(first, count);
+      body(first, count);
+    }
+  }
+
+  void forward_tile() {
+    PerQuery<T> peaks;  // NOLINT(*-member-init)
+    PerQuery<T> sums{};
+    peaks.fill(
+        std::numeric_limits<T>::lowest());  // finite, so that a masked row gives 0 and not NaN
+    T* peak = peaks.data();
+    T* sum = sums.data();
+    T* scores = scores_.get();
+    std::fill_n(out_.get(), rows_ * width_, 0);
+    for_each_key_tile([&](std::int64_t first, std::int64_t count) {
+      PerQuery<T> decays = peaks;
+      T* decay = decays.data();
+      for_each_score<T>(
+          count, [=](auto i, auto q) { peak[q] = scores[i] > peak[q] ? scores[i] : peak[q]; });
+      if (first > 0) {
+        simd_for<T>(lanes, [=](auto q) { sum[q] *= decay[q] = math::exp(decay[q] - peak[q]); });
+        scale_rows(out_.get(), width_, decay);
+      }
+      for_each_score<T>(
+          count, [=](auto i, auto q) { sum[q] += scores[i] = math::exp(scores[i] - peak[q]); });
+      apply_dropout(scores, count);
+      mix_into_queries(scores, count, value_.get() + first * width_, width_, out_.get());
+    });
+    T* stats = stats_of_tile();
+    for (std::int64_t q = 0; q < rows_; ++q) {
+      sum[q] = sum[q] == 0 ? 0 : 1 / sum[q];
+      stats[2 * q] = peak[q];
+      stats[2 * q + 1] = sum[q];
+    }
+    scale_rows(out_.get(), width_, sum);
+    Head(problem_.out, batch_, head_).write(first_query_, rows_, out_.get());
+  }
+
+  void backward_tile(const AttentionBackward& kernel) {
+    read_queries(kernel.grad, 1, grad_.get(), grad_by_lane_.get());
+    Head(problem_.out, batch_, head_).read(first_query_, rows_, out_.get());
+    PerQuery<T> peaks{};
+    PerQuery<T> inverse_sums{};
+    PerQuery<T> mean_grads{};  // of the probabilities, weighted by them: grad · out
+    for (std::int64_t q = 0; q < rows_; ++q) {
+      const T* grad = grad_.get() + q * width_;
+      const T* out = out_.get() + q * width_;
+      mean_grads[q] = simd_sum<T>(width_, [=](auto i) { return grad[i] * out[i]; });
+      peaks[q] = stats_of_tile()[2 * q];
+      inverse_sums[q] = stats_of_tile()[2 * q + 1];
+    }
+    const T* peak = peaks.data();
+    const T* inverse_sum = inverse_sums.data();
+    const T* mean_grad = mean_grads.data();
+    T* scores = scores_.get();
+    T* score_grads = score_grads_.get();
+    std::fill_n(query_grad_.get(), rows_ * depth_, 0);
+    for_each_key_tile([&](std::int64_t first, std::int64_t count) {
+      project(value_.get() + first * width_, count, width_, grad_by_lane_.get(), score_grads);
+      apply_dropout(score_grads, count);
+      for_each_score<T>(count, [=](auto i, auto q) {
+        const T probability = math::exp(scores[i] - peak[q]) * inverse_sum[q];
+        scores[i] = probability;
+        score_grads[i] = probability * (score_grads[i] - mean_grad[q]);
+      });
+      apply_dropout(scores, count);
+      mix_into_keys(scores, count, grad_.get(), width_, value_grad_.get() + first * width_);
+      mix_into_keys(score_grads, count, query_.get(), depth_, key_grad_.get() + first * depth_);
+      mix_into_queries(score_grads, count, key_.get() + first * depth_, depth_, query_grad_.get());
+    });
+    scale(query_grad_.get(), rows_ * depth_, static_cast<T>(problem_.scale));
+    Head(kernel.query_grad, batch_, head_).write(first_query_, rows_, query_grad_.get());
+  }
+
+  // The three products: tile = by_key by_lane; by_query += tileᵀ by_key; by_key += tile by_query.
+  static void project(const T* by_key, std::int64_t keys, std::int64_t n, const T* by_lane,
+                      T* tile) {
+    TileProduct<T>{keys, lanes, n, by_key, n, 1, by_lane, tile, false}.run();
+  }
+  void mix_into_queries(const T* tile, std::int64_t keys, const T* by_key, std::int64_t n,
+                        T* by_query) const {
+    TileProduct<T>{rows_, n, keys, tile, 1, lanes, by_key, by_query, true}.run();
+  }
+  void mix_into_keys(const T* tile, std::int64_t keys, const T* by_query, std::int64_t n,
+                     T* by_key) const {
+    TileProduct<T>{keys, n, rows_, tile, lanes, 1, by_query, by_key, true}.run();
+  }
+
+  /// Reads this tile's rows times `factor`, both as they are and transposed. Spare lanes are 0.
+  void read_queries(const Array& array, T factor, T* by_query, T* by_lane) const {
+    const std::int64_t n = array.size(3);
+    Head(array, batch_, head_).read(first_query_, rows_, by_query);
+    std::fill(by_query + rows_ * n, by_query + lanes * n, 0);
+    if (factor != 1) scale(by_query, rows_ * n, factor);
+    for (std::int64_t i = 0; i < n; ++i) {
+      for (std::int64_t q = 0; q < lanes; ++q) by_lane[i * lanes + q] = by_query[q * n + i];
+    }
+  }
+
+  void apply_masks(std::int64_t first, std::int64_t count) {
+    T* scores = scores_.get();
+    if (problem_.mask.defined()) {
+      const Head mask(problem_.mask, batch_, head_);
+      std::array<T, tile_keys> buffer;  // NOLINT(*-member-init)
+      for (std::int64_t q = 0; q < rows_; ++q) {
+        const T* added =
+            load(mask.row(first_query_ + q) + first * mask.start.stride, count, buffer.data());
+        for (std::int64_t key = 0; key < count; ++key) scores[key * lanes + q] += added[key];
+      }
+    }
+    if (!problem_.causal) return;
+    for (std::int64_t key = std::max(first, first_query_); key < first + count; ++key) {
+      std::fill_n(scores + (key - first) * lanes, key - first_query_, -math::infinity<T>);
+    }
+  }
+
+  void draw_dropout(std::int64_t first, std::int64_t count) {
+    const auto keep = static_cast<float>(1 - problem_.dropout);
+    const auto boost = static_cast<T>(1 / (1 - problem_.dropout));
+    std::array<float, tile_keys> draws;  // NOLINT(*-member-init)
+    std::fill_n(dropout_.get(), count * lanes, 0);
+    for (std::int64_t q = 0; q < rows_; ++q) {
+      const std::int64_t element = (number_of_first_query() + q) * keys_ + first;
+      draw_uniform({problem_.random.key, problem_.random.offset + element}, count, draws.data());
+      for (std::int64_t key = 0; key < count; ++key)
+        dropout_[key * lanes + q] = draws[key] < keep ? boost : 0;
+    }
+  }
+
+  void apply_dropout(T* tile, std::int64_t count) const {
+    const T* factors = dropout_.get();
+    if (problem_.dropout > 0) simd_for<T>(count * lanes, [=](auto i) { tile[i] *= factors[i]; });
+  }
+
+  static void scale(T* values, std::int64_t n, T factor) {
+    simd_for<T>(n, [=](auto i) { values[i] *= factor; });
+  }
+  void scale_rows(T* by_query, std::int64_t n, const T* factors) const {
+    for (std::int64_t q = 0; q < rows_; ++q) scale(by_query + q * n, n, factors[q]);
+  }
+
+  std::int64_t number_of_first_query() const {
+    return (batch_ * heads_ + head_) * queries_ + first_query_;
+  }
+  T* stats_of_tile() const { return stats_ + 2 * number_of_first_query(); }
+
+  void allocate_for_backward() {
+    key_grad_ = make_buffer<T>(keys_ * depth_);
+    value_grad_ = make_buffer<T>(keys_ * width_);
+    query_grad_ = make_buffer<T>(lanes * depth_);
+    grad_ = make_buffer<T>(lanes * width_);
+    grad_by_lane_ = make_buffer<T>(lanes * width_);
+    score_grads_ = make_buffer<T>(tile_keys * lanes);
+  }
+
+  const AttentionProblem& problem_;
+  T* stats_ = problem_.stats.data<T>();
+  std::int64_t heads_ = problem_.query.size(1);
+  std::int64_t key_heads_ = problem_.key.size(1);
+  std::int64_t queries_ = problem_.query.size(2);
+  std::int64_t keys_ = problem_.key.size(2);
+  std::int64_t depth_ = problem_.key.size(3);
+  std::int64_t width_ = problem_.value.size(3);
+
+  // The tile of queries at hand.
+  std::int64_t batch_ = 0;
+  std::int64_t head_ = 0;
+  std::int64_t first_query_ = 0;
+  std::int64_t rows_ = 0;
+
+  Buffer<T> key_ = make_buffer<T>(keys_ * depth_);
+  Buffer<T> value_ = make_buffer<T>(keys_ * width_);
+  Buffer<T> query_ = make_buffer<T>(lanes * depth_);
+  Buffer<T> query_by_lane_ = make_buffer<T>(lanes * depth_);
+  Buffer<T> out_ = make_buffer<T>(lanes * width_);
+  Buffer<T> scores_ = make_buffer<T>(tile_keys * lanes);
+  Buffer<T> dropout_ = make_buffer<T>(tile_keys * lanes);
+  Buffer<T> key_grad_, value_grad_, query_grad_, grad_, grad_by_lane_, score_grads_;
+};
+
+void for_each_key_head(const AttentionProblem& problem, const auto& body) {
+  const std::int64_t cost = problem.query.size(2) * problem.key.size(2) * 8;
+  with_real(problem.stats.dtype(), [&]<class T>() {
+    parallel_for(problem.key.size(0) * problem.key.size(1), cost,
+                 [&](std::int64_t begin, std::int64_t end) {
+                   Tiles<T> tiles(problem);
+                   for (std::int64_t task = begin; task < end; ++task) body(tiles, task);
+                 });
+  });
+}
+
+}  // namespace
+
+void run(const Attention& kernel) {
+  for_each_key_head(kernel.problem, [](auto& tiles, std::int64_t task) { tiles.forward(task); });
+}
+
+void run(const AttentionBackward& kernel) {
+  for_each_key_head(kernel.problem,
+                    [&](auto& tiles, std::int64_t task) { tiles.backward(kernel, task); });
+}
+
+}  // namespace shardgrad::kernels::cpu

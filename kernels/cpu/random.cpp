@@ -1,0 +1,95 @@
+#include "shardgrad/kernels/cpu/random.h"
+
+#include <algorithm>
+#include <array>
+#include <numbers>
+
+#include "shardgrad/kernels/cpu/cpu.h"
+#include "shardgrad/kernels/cpu/parallel.h"
+#include "shardgrad/kernels/cpu/rows.h"
+#include "shardgrad/kernels/cpu/simd.h"
+
+namespace shardgrad::kernels::cpu {
+namespace {
+
+using detail::unit_interval;
+
+constexpr std::int64_t block = 1024;
+using Words = std::array<std::uint32_t, block + 8>;
+
+/// Draws the whole Philox blocks around n <= `block` numbers, and returns where those start.
+std::int64_t draw_words(detail::RandomKey key, std::int64_t n, Words& words) {
+  const std::int64_t first = key.offset / 4;
+  std::uint32_t* out = words.data();
+  simd_for<float>(ceil_div(key.offset + n, 4) - first, [=](std::int64_t i) {
+    const auto [a, b, c, d] = detail::philox(key.key, first + i).word;
+    out[4 * i] = a;
+    out[4 * i + 1] = b;
+    out[4 * i + 2] = c;
+    out[4 * i + 3] = d;
+  });
+  return key.offset % 4;
+}
+
+/// Box and Muller's transform: each pair of words gives a pair of normal numbers.
+void draw_normal(detail::RandomKey key, std::int64_t n, float* out) {
+  Words words;  // NOLINT(*-member-init)
+  const std::int64_t skip = draw_words(key, n, words);
+  for (std::int64_t pair = skip / 2 * 2; pair < skip + n; pair += 2) {
+    const float radius = std::sqrt(-2 * std::log(1 - unit_interval(words[pair])));
+    const float angle = 2 * std::numbers::pi_v<float> * unit_interval(words[pair + 1]);
+    const std::array both{radius * std::cos(angle), radius * std::sin(angle)};
+    if (pair >= skip) out[pair - skip] = both[0];
+    if (pair + 1 < skip + n) out[pair + 1 - skip] = both[1];
+  }
+}
+
+void draw_integers(const Random& kernel, detail::RandomKey key, std::int64_t n, Strand out) {
+  Words words;                             // NOLINT(*-member-init)
+  std::array<std::int64_t, block> values;  // NOLINT(*-member-init)
+  const std::int64_t skip = draw_words(key, n, words);
+  const auto range = static_cast<std::uint64_t>(kernel.b - kernel.a);
+  for (std::int64_t i = 0; i < n; ++i) {
+    values[i] = static_cast<std::int64_t>(kernel.a) +
+                static_cast<std::int64_t>(words[skip + i] * range >> 32U);
+  }
+  store(values.data(), n, out);
+}
+
+void draw_reals(const Random& kernel, detail::RandomKey key, std::int64_t n, Strand out) {
+  std::array<float, block> buffer;  // NOLINT(*-member-init)
+  float* values = buffer.data();
+  const bool normal = kernel.distribution == Distribution::normal;
+  normal ? draw_normal(key, n, values) : draw_uniform(key, n, values);
+  const auto a = static_cast<float>(kernel.a);
+  const auto spread = static_cast<float>(normal ? kernel.b : kernel.b - kernel.a);
+  if (kernel.distribution == Distribution::bernoulli) {
+    simd_for<float>(n, [=](std::int64_t i) { values[i] = values[i] < a ? 1 : 0; });
+  } else {
+    simd_for<float>(n, [=](std::int64_t i) { values[i] = a + spread * values[i]; });
+  }
+  store(values, n, out);
+}
+
+}  // namespace
+
+void draw_uniform(detail::RandomKey key, std::int64_t n, float* out) {
+  Words words;  // NOLINT(*-member-init)
+  for (std::int64_t first = 0; first < n; first += block) {
+    const std::int64_t count = std::min(block, n - first);
+    const std::uint32_t* bits =
+        words.data() + draw_words({key.key, key.offset + first}, count, words);
+    simd_for<float>(count, [=](std::int64_t i) { out[first + i] = unit_interval(bits[i]); });
+  }
+}
+
+void run(const Random& kernel) {
+  const Strand out(kernel.out);
+  const auto draw = kernel.distribution == Distribution::integer ? draw_integers : draw_reals;
+  const auto length = [&](std::int64_t /*item*/) { return kernel.out.numel(); };
+  parallel_for_blocks(1, block, length, [&](auto /*item*/, auto first, auto n, auto /*number*/) {
+    draw(kernel, {kernel.key.key, kernel.key.offset + first}, n, out + first);
+  });
+}
+
+}  // namespace shardgrad::kernels::cpu

@@ -1,0 +1,131 @@
+#include <algorithm>
+#include <array>
+#include <limits>
+#include <numeric>
+#include <vector>
+
+#include "shardgrad/kernels/cpu/cpu.h"
+#include "shardgrad/kernels/cpu/parallel.h"
+#include "shardgrad/kernels/cpu/rows.h"
+#include "shardgrad/kernels/cpu/simd.h"
+
+namespace shardgrad::kernels::cpu {
+namespace {
+
+constexpr std::int64_t block = 2048;
+
+/// Sums each `chunk` of the n terms of [outer, n, inner] into [outer, chunks, inner].
+template <class T>
+void sum_chunks(const Array& x, std::int64_t chunk, std::int64_t chunks, const Sink& out) {
+  const std::int64_t n = x.size(1);
+  const std::int64_t inner = x.size(2);
+  const std::int64_t columns = ceil_div(inner, block);
+  const Strand source(x);
+  const Strand target(out.array);
+  const std::int64_t cost = std::min(n, chunk) * std::min(inner, block);
+  parallel_for(x.size(0) * chunks * columns, cost, [&](std::int64_t begin, std::int64_t end) {
+    alignas(64) std::array<T, block> buffer;  // NOLINT(*-member-init)
+    alignas(64) std::array<T, block> totals;  // NOLINT(*-member-init)
+    T* total = totals.data();
+    for (std::int64_t task = begin; task < end; ++task) {
+      const std::int64_t row = task / columns;
+      const std::int64_t column = task % columns * block;
+      const std::int64_t width = std::min(block, inner - column);
+      const std::int64_t first = row % chunks * chunk;
+      const std::int64_t terms = std::min(chunk, n - first);
+      const Strand start = source + ((row / chunks * n + first) * inner + column);
+      if (inner == 1) {
+        const T* values = load(start, terms, buffer.data());
+        total[0] = simd_sum<T>(terms, [=](std::int64_t i) { return values[i]; });
+      } else {
+        std::fill_n(total, width, 0);
+        for (std::int64_t term = 0; term < terms; ++term) {
+          const T* values = load(start + term * inner, width, buffer.data());
+          simd_for<T>(width, [=](std::int64_t i) { total[i] += values[i]; });
+        }
+      }
+      store(total, width, target + (row * inner + column), out.accumulate);
+    }
+  });
+}
+
+template <class T>
+std::int64_t place_of_best(const T* values, std::int64_t n, bool largest) {
+  const auto term = [=](std::int64_t i) { return values[i]; };
+  const T best = largest ? simd_reduce<T>(n, values[0], functor::Maximum{}, term)
+                         : simd_reduce<T>(n, values[0], functor::Minimum{}, term);
+  return std::find_if(values, values + n,
+                      [=](T value) { return value == best || value != value; }) -
+         values;
+}
+
+template <class T>
+void sort_places(const T* values, bool largest, std::span<std::int64_t> places, std::int64_t k) {
+  const auto greater = [](T a, T b) { return a > b || (a != a && b == b); };
+  std::iota(places.begin(), places.end(), 0);
+  std::partial_sort(places.begin(), places.begin() + k, places.end(),
+                    [&](std::int64_t a, std::int64_t b) {
+                      if (greater(values[a], values[b])) return largest;
+                      return greater(values[b], values[a]) ? !largest : a < b;
+                    });
+}
+
+}  // namespace
+
+void run(const Sum& kernel) {
+  // A tree of short sums: the rounding error grows with the logarithm of n.
+  const Array& x = kernel.x;
+  const std::int64_t chunk = x.size(2) == 1 ? block : 128;
+  const std::int64_t chunks = ceil_div(x.size(1), chunk);
+  with_compute_type(std::max(x.dtype(), kernel.out.array.dtype()), [&]<class T>() {
+    if (chunks <= 1) {
+      sum_chunks<T>(x, chunk, 1, kernel.out);
+      return;
+    }
+    const Array partial({x.size(0), chunks, x.size(2)}, dtype_of<T>, x.device());
+    sum_chunks<T>(x, chunk, chunks, {partial});
+    run(Sum{partial, kernel.out});
+  });
+}
+
+void run(const SumOfSquares& kernel) {
+  const auto length = [&](std::int64_t item) { return kernel.arrays[item].numel(); };
+  std::int64_t blocks = 0;
+  for (const Array& array : kernel.arrays) blocks += ceil_div(array.numel(), block);
+  std::vector<double> partial(blocks);
+  parallel_for_blocks(
+      std::ssize(kernel.arrays), block, length, [&](auto item, auto first, auto n, auto number) {
+        const auto add_up = [&]<class T>() {
+          alignas(64) std::array<T, block> buffer;  // NOLINT(*-member-init)
+          const T* values = load(Strand(kernel.arrays[item]) + first, n, buffer.data());
+          partial[number] = simd_sum<T>(n, [=](std::int64_t i) { return values[i] * values[i]; });
+        };
+        with_real(kernel.arrays[item].dtype(), add_up);
+        if (std::isinf(partial[number]))
+          with_real(float64, add_up);  // only the squares may be too large
+      });
+  *kernel.total.data<double>() += std::accumulate(partial.begin(), partial.end(), 0.0);
+}
+
+void run(const TopK& kernel) {
+  const std::int64_t n = kernel.x.size(1);
+  const std::int64_t k = kernel.indices.size(1);
+  auto* indices = kernel.indices.data<std::int64_t>();
+  const bool single = k == 1 && (kernel.largest || kernel.nan_wins);
+  with_compute_type(kernel.x.dtype(), [&]<class T>() {
+    parallel_for(kernel.x.size(0), n, [&](std::int64_t begin, std::int64_t end) {
+      Rows<T> x(kernel.x, n);
+      std::vector<std::int64_t> places(single ? 0 : n);
+      for (std::int64_t row = begin; row < end; ++row) {
+        if (single) {
+          indices[row] = place_of_best(x.read(row), n, kernel.largest);
+        } else {
+          sort_places(x.read(row), kernel.largest, places, k);
+          std::copy_n(places.begin(), k, indices + row * k);
+        }
+      }
+    });
+  });
+}
+
+}  // namespace shardgrad::kernels::cpu

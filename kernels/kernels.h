@@ -1,0 +1,203 @@
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <span>
+
+#include "shardgrad/core/array.h"
+#include "shardgrad/core/philox.h"
+#include "shardgrad/core/scalar.h"
+#include "shardgrad/kernels/functors.h"
+
+// Every kernel, as the struct of its arguments; `launch` runs one. Callers check shapes and
+// allocate outputs. Arrays are contiguous unless a comment says otherwise, may be of any floating
+// type, and are computed on in their `compute_type`. An optional array may be undefined.
+namespace shardgrad::kernels {
+
+using detail::Array;
+
+/// An output that is either overwritten or added to, so a gradient needs no zero-filled buffer.
+struct Sink {
+  Array array;
+  bool accumulate = false;
+};
+
+/// An input of `Map`: an array or a number.
+struct Operand {
+  Operand(const Array& value) : array(&value) {}
+  Operand(Scalar value) : scalar(value) {}
+
+  const Array* array = nullptr;
+  Scalar scalar = 0;
+};
+
+/// out = function(inputs...). Any strides and dtypes; the inputs broadcast to the output's shape.
+struct Map {
+  functor::Any function;
+  std::initializer_list<Operand> inputs;
+  const Array& out;
+};
+
+/// Sums [outer, n, inner] over n. The order of the additions does not depend on the threads.
+struct Sum {
+  const Array& x;
+  const Sink& out;
+};
+
+/// Adds the squares of all elements to `total`, a float64 scalar.
+struct SumOfSquares {
+  std::span<const Array> arrays;
+  const Array& total;
+};
+
+/// The places of the k largest or smallest values of each row, best first; the first wins a tie,
+/// and NaN counts as the largest, or with `nan_wins` as the best.
+struct TopK {
+  const Array& x;        // [rows, n]
+  const Array& indices;  // [rows, k]
+  bool largest = true;
+  bool nan_wins = false;
+};
+
+/// out = a b + bias, for matrices or equal batches of them. `a` and `b` have any strides and one
+/// dtype.
+struct Matmul {
+  const Array& a;
+  const Array& b;
+  const Sink& out;
+  const Array& bias;  // optional, one value per column
+};
+
+/// out[o, j, i] = source[o, index[o, j, i], i]. The index is int64 and may be expanded.
+struct Gather {
+  const char* op;  // for the error about an index out of range
+  const Array& source;
+  const Array& index;
+  const Array& out;
+};
+
+/// out[o, index[o, j, i], i] += source[o, j, i], in the order of j.
+struct ScatterAdd {
+  const char* op;
+  const Array& source;
+  const Array& index;
+  const Array& out;
+};
+
+enum class Distribution : std::uint8_t {
+  uniform,    // in [a, b)
+  normal,     // mean a, standard deviation b
+  integer,    // in [a, b), at most 2^32 apart
+  bernoulli,  // 1 with probability a
+};
+
+/// Element i of `out` is number `key.offset + i` of the key's sequence.
+struct Random {
+  Distribution distribution;
+  double a;
+  double b;
+  detail::RandomKey key;
+  const Array& out;
+};
+
+/// LayerNorm over rows, or RMSNorm when not `centred`.
+struct Norm {
+  const Array& x;       // [rows, n]
+  const Array& weight;  // optional
+  const Array& bias;    // optional
+  const Array& out;
+  const Array& stats;  // [rows, 2], in the compute type: mean and reciprocal deviation
+  double eps;
+  bool centred;
+};
+
+struct NormBackward {
+  const Array& grad;
+  const Array& x;
+  const Array& weight;
+  const Array& stats;
+  const Sink& x_grad;  // each optional
+  const Sink& weight_grad;
+  const Sink& bias_grad;
+  bool centred;
+};
+
+/// Softmax over rows, or its logarithm.
+struct Softmax {
+  const Array& x;  // [rows, n]
+  const Array& out;
+  bool log;
+};
+
+struct SoftmaxBackward {
+  const Array& grad;
+  const Array& out;
+  const Array& x_grad;
+  bool log;
+};
+
+struct CrossEntropyProblem {
+  const Array& logits;   // [rows, classes]
+  const Array& targets;  // [rows], int64
+  const Array& stats;    // [rows, 2], in the compute type: written forward, read backward
+  std::int64_t ignore_index;
+  double label_smoothing;
+};
+
+struct CrossEntropy {
+  CrossEntropyProblem problem;
+  const Array& losses;  // [rows], in the compute type
+};
+
+struct CrossEntropyBackward {
+  CrossEntropyProblem problem;
+  const Array& grad;  // [rows], in the compute type
+  const Array& logits_grad;
+};
+
+/// All arrays but `stats` are [batch, heads, positions, features], with any strides.
+struct AttentionProblem {
+  const Array& query;
+  const Array& key;  // its heads divide the query's
+  const Array& value;
+  const Array& mask;   // optional, added to the scores; expanded to [batch, heads, queries, keys]
+  const Array& out;    // written forward, read backward
+  const Array& stats;  // the same; [batch, heads, queries, 2] in the compute type
+  double scale;
+  bool causal;
+  double dropout;
+  detail::RandomKey random;  // numbered as the elements of the scores
+};
+
+/// softmax(scale query keyᵀ + mask) value, without storing the scores.
+struct Attention {
+  AttentionProblem problem;
+};
+
+struct AttentionBackward {
+  AttentionProblem problem;
+  const Array& grad;
+  const Array& query_grad;
+  const Array& key_grad;
+  const Array& value_grad;
+};
+
+/// One Adam or AdamW update of many tensors.
+struct Adam {
+  struct Slot {
+    Array value;
+    Array grad;
+    Array mean;  // both moments are in the compute type
+    Array square;
+    std::int64_t step;  // from 1
+  };
+  std::span<const Slot> slots;
+  double lr;
+  double beta1;
+  double beta2;
+  double eps;
+  double weight_decay;
+  bool decoupled;
+};
+
+}  // namespace shardgrad::kernels
