@@ -1,0 +1,74 @@
+#include "shardgrad/autograd/checkpoint.h"
+
+#include "shardgrad/autograd/tensor_impl.h"
+#include "shardgrad/core/random.h"
+
+namespace shardgrad::detail {
+namespace {
+
+/// Stands for one saved tensor. The op that saved it owns it, so it goes when that op has run.
+struct Slot {
+  Shape shape;
+  DType dtype;
+  std::optional<Saved> value;
+};
+
+class Recomputation {
+ public:
+  Recomputation(std::function<void()> forward, const std::vector<Tensor>& inputs)
+      : forward_(std::move(forward)) {
+    for (const Tensor& input : inputs) inputs_.emplace_back(input, nullptr);
+  }
+
+  std::shared_ptr<Slot> reserve(const Tensor& tensor) {
+    auto slot = std::make_shared<Slot>(Slot{tensor.shape(), tensor.dtype(), {}});
+    slots_.push_back(slot);
+    return slot;
+  }
+
+  Tensor take(Slot& slot) {
+    if (!slot.value) refill();
+    return std::exchange(slot.value, std::nullopt).value().unpack("checkpoint");
+  }
+
+ private:
+  void refill() {
+    for (const Saved& input : inputs_) input.unpack("checkpoint");  // throws if one has changed
+    std::size_t count = 0;
+    const PackHook capture = [&](const Tensor& tensor) {
+      if (const auto slot = count < slots_.size() ? slots_[count].lock() : nullptr) {
+        check(tensor.shape() == slot->shape && tensor.dtype() == slot->dtype,
+              "checkpoint: the function took another path when it ran again: it saved {} {}, and "
+              "first {} {}",
+              tensor.dtype(), tensor.shape(), slot->dtype, slot->shape);
+        slot->value.emplace(tensor, nullptr);
+      }
+      ++count;
+      return [tensor] { return tensor; };
+    };
+    const Scoped same_modes(modes(), Modes{.autocast = autocast_, .pack = &capture});
+    const Scoped same_numbers(Generator::current(), generator_);
+    forward_();
+    check(count == slots_.size(),
+          "checkpoint: the function took another path when it ran again: it saved {} tensors, and "
+          "first {}",
+          count, slots_.size());
+  }
+
+  std::function<void()> forward_;
+  std::vector<Saved> inputs_;
+  std::vector<std::weak_ptr<Slot>> slots_;
+  std::optional<DType> autocast_ = modes().autocast;
+  Generator generator_ = Generator::current();
+};
+
+}  // namespace
+
+PackHook recompute_on_demand(std::function<void()> forward, const std::vector<Tensor>& inputs) {
+  return
+      [again = std::make_shared<Recomputation>(std::move(forward), inputs)](const Tensor& tensor) {
+        return [again, slot = again->reserve(tensor)] { return again->take(*slot); };
+      };
+}
+
+}  // namespace shardgrad::detail

@@ -1,0 +1,309 @@
+#include "shardgrad/autograd/engine.h"
+
+#include <algorithm>
+#include <deque>
+#include <memory_resource>
+#include <unordered_map>
+
+#include "shardgrad/autograd/anomaly.h"
+#include "shardgrad/autograd/tensor_impl.h"
+
+namespace shardgrad {
+namespace detail {
+
+/// One call of `backward` or `grad`. All of its state is here and none in the graph.
+class Pass {
+ public:
+  static inline thread_local Pass* current = nullptr;
+
+  /// With `wanted`, gradients are captured at those tensors instead of being added to leaves.
+  Pass(const char* op, const std::vector<Tensor>& outputs, const std::vector<Tensor>* wanted,
+       BackwardOptions options)
+      : op_(op), options_(options), capturing_(wanted != nullptr) {
+    check(!options.create_graph, "{}: second derivatives (create_graph) are not supported", op);
+    for (const Tensor& output : outputs) {
+      check(output.requires_grad(),
+            "{}: the tensor needs no gradient: nothing that it came from does", op);
+      roots_.push_back(impl_of(output).origin);
+    }
+    discover();
+    if (wanted != nullptr) prune(*wanted);
+  }
+
+  void run(const std::vector<Tensor>& grad_outputs) {
+    const Scoped running(current, this);
+    const Scoped quiet(modes(), Modes{.grad = false});
+    seed(grad_outputs);
+    for (const Edge& root : roots_) release(root);
+    for (Node* node : order_) {
+      run_node(*node);
+      for (const Edge& input : node->inputs) release(input);
+    }
+    for (; !callbacks_.empty(); callbacks_.pop_front()) callbacks_.front()();
+  }
+
+  Tensor captured(const Edge& edge) {
+    return states_.contains(edge.node.get()) ? wrap(pending(edge).sum) : Tensor();
+  }
+  void at_end(std::function<void()> callback) { callbacks_.push_back(std::move(callback)); }
+  bool needs(const Edge& edge) { return edge.node && state(edge).needed; }
+
+  /// Memory that holds the gradient so far, if any, and that nobody else can see.
+  kernels::Sink sink(const Edge& edge) {
+    const Port& port = port_of(edge);
+    state(edge).reached = true;
+    if (goes_straight_to_leaf(edge)) return edge.node->leaf->sink(port);
+    auto& [sum, owned] = pending(edge);
+    const bool accumulate = sum.defined();
+    if (!accumulate) {
+      sum = Array(port.shape, port.dtype, port.device);
+    } else if (!owned && !(sum.sole_owner() && sum.is_contiguous())) {
+      sum = kernels::clone(sum, port.dtype);
+    }
+    owned = true;
+    return {sum, accumulate};
+  }
+
+  void add(const Edge& edge, Array grad) {
+    const Port& port = port_of(edge);
+    if (grad.shape() != port.shape) return kernels::sum_into(grad, sink(edge));
+    if (grad.dtype() == port.dtype && grad.device() == port.device) {
+      state(edge).reached = true;
+      if (goes_straight_to_leaf(edge)) return add_to_leaf(*edge.node, std::move(grad));
+      if (!pending(edge).sum.defined()) {
+        pending(edge).sum = std::move(grad);
+        return;
+      }
+    }
+    kernels::write(grad, sink(edge));
+  }
+
+  static const Port& port_of(const Edge& edge) { return edge.node->outputs[edge.output]; }
+
+ private:
+  struct Pending {
+    Array sum;
+    bool owned = false;
+  };
+  struct State {
+    std::span<Pending> grads;
+    int users = 0;  // edges into this node that have yet to deliver
+    bool needed = true;
+    bool wanted = false;
+    bool reached = false;
+  };
+
+  State& state(const Edge& edge) { return states_.at(edge.node.get()); }
+  Pending& pending(const Edge& edge) { return state(edge).grads[edge.output]; }
+  bool goes_straight_to_leaf(const Edge& edge) const {
+    return edge.node->leaf && !capturing_ && port_of(edge).hooks.empty();
+  }
+
+  void discover() {
+    const auto visit = [&](const Edge& edge) {
+      if (edge.node && states_[edge.node.get()].users++ == 0 && !edge.node->leaf)
+        order_.push_back(edge.node.get());
+    };
+    std::ranges::for_each(roots_, visit);
+    for (std::size_t next = 0; next < order_.size();)
+      std::ranges::for_each(order_[next++]->inputs, visit);
+    std::ranges::sort(order_, std::greater(), &Node::sequence);
+
+    std::size_t outputs = 0;
+    for (const auto& [node, state] : states_) outputs += node->outputs.size();
+    pending_.resize(outputs);
+    for (auto& [node, state] : states_) {
+      state.grads =
+          std::span(pending_).subspan(outputs -= node->outputs.size(), node->outputs.size());
+    }
+  }
+
+  /// Leaves only the nodes that lie between the outputs and a wanted tensor.
+  void prune(const std::vector<Tensor>& wanted) {
+    for (auto& [node, state] : states_) state.needed = false;
+    for (const Tensor& input : wanted) {
+      check(input.requires_grad(), "{}: an input needs no gradient", op_);
+      const auto found = states_.find(impl_of(input).origin.node.get());
+      if (found != states_.end()) found->second.needed = found->second.wanted = true;
+    }
+    for (auto node = order_.rbegin(); node != order_.rend(); ++node) {
+      if (feeds_needed(**node)) states_.at(*node).needed = true;
+    }
+  }
+
+  bool feeds_needed(const Node& node) {
+    return std::ranges::any_of(node.inputs, [&](const Edge& input) { return needs(input); });
+  }
+
+  void seed(const std::vector<Tensor>& grads) {
+    check(grads.empty() || grads.size() == roots_.size(), "{}: {} outputs but {} gradients", op_,
+          roots_.size(), grads.size());
+    for (std::size_t i = 0; i < roots_.size(); ++i) {
+      const Port& port = port_of(roots_[i]);
+      if (i < grads.size() && grads[i].defined()) {
+        check(grads[i].shape() == port.shape, "{}: the gradient has shape {}, the output {}", op_,
+              grads[i].shape(), port.shape);
+        add(roots_[i], array_of(grads[i]));
+      } else {
+        check(port.shape.numel() == 1, "{}: an output of shape {} needs a gradient to start from",
+              op_, port.shape);
+        const Array one(port.shape, port.dtype, port.device);
+        kernels::fill(one, 1);
+        add(roots_[i], one);
+      }
+    }
+  }
+
+  static void add_to_leaf(const Node& node, Array grad) {
+    Leaf& leaf = *node.leaf;
+    if (!leaf.grad.defined() && !leaf.destination.defined() && grad.sole_owner() &&
+        grad.is_contiguous()) {
+      leaf.grad = std::move(grad);
+    } else {
+      kernels::write(grad, leaf.sink(node.outputs[0]));
+    }
+  }
+
+  static void run_hooks(const Port& port, Array& grad) {
+    if (!grad.defined()) return;
+    port.hooks.for_each([&](const auto& hook) {
+      const Tensor replacement = hook(wrap(grad));
+      if (!replacement.defined()) return;
+      check(replacement.shape() == port.shape,
+            "register_hook: a hook returned shape {} for a gradient of shape {}",
+            replacement.shape(), port.shape);
+      grad = kernels::cast(array_of(replacement), port.dtype);
+    });
+  }
+
+  /// Notes that an edge has delivered, and finishes a leaf after its last one.
+  void release(const Edge& edge) {
+    if (!edge.node) return;
+    State& target = state(edge);
+    if (--target.users > 0 || !edge.node->leaf || !target.reached) return;
+    Array& sum = pending(edge).sum;
+    run_hooks(port_of(edge), sum);
+    if (capturing_) return;
+    if (sum.defined()) add_to_leaf(*edge.node, std::exchange(sum, {}));
+    edge.node->leaf->after_accumulation.for_each([](const auto& hook) { hook(); });
+  }
+
+  void run_node(Node& node) {
+    const State& own = states_.at(&node);
+    if (!own.needed || !own.reached) return;
+    autograd::Backward backward(*this, node);
+    for (std::size_t output = 0; output < own.grads.size(); ++output) {
+      Array& sum = own.grads[output].sum;
+      run_hooks(node.outputs[output], sum);
+      backward.grads_.push_back(wrap(own.wanted ? sum : std::exchange(sum, {})));
+    }
+    if (capturing_ && !feeds_needed(node)) return;
+
+    check(node.backward != nullptr,
+          "{}: backward ran through this op before, and freed what it saved; "
+          "pass retain_graph to run it again",
+          node.name);
+    for (const Saved& saved : node.saved) backward.saved_.push_back(saved.unpack(node.name));
+    node.backward(backward);
+    if (detect_anomaly_) check_gradients(node);
+    if (!options_.retain_graph && !node.saved.empty()) {
+      node.saved.clear();
+      node.backward = nullptr;
+    }
+  }
+
+  void check_gradients(const Node& node) {
+    for (const Edge& input : node.inputs) {
+      if (!needs(input)) continue;
+      const Anomaly anomaly =
+          find_anomaly(goes_straight_to_leaf(input) ? input.node->leaf->grad : pending(input).sum);
+      check(anomaly == Anomaly::none, "{}: produced {} in backward", node.name, describe(anomaly));
+    }
+  }
+
+  const char* op_;
+  BackwardOptions options_;
+  bool capturing_;
+  bool detect_anomaly_ = modes().anomaly;
+  std::vector<Edge> roots_;
+  std::vector<Node*> order_;  // without the leaves, latest first
+  std::pmr::monotonic_buffer_resource arena_;
+  std::pmr::unordered_map<const Node*, State> states_{&arena_};
+  std::vector<Pending> pending_;
+  std::deque<std::function<void()>> callbacks_;
+};
+
+kernels::Sink Access::sink(autograd::Backward& backward, std::size_t input) {
+  return backward.needs_grad(input) ? backward.pass_.sink(backward.node_.inputs[input])
+                                    : kernels::Sink{};
+}
+
+}  // namespace detail
+
+namespace autograd {
+
+using detail::check;
+
+const Tensor& Backward::grad(std::size_t output) {
+  if (!has_grad(output)) {
+    const detail::Port& port = node_.outputs[output];
+    grads_[output] = detail::wrap(kernels::zeros(port.shape, port.dtype, port.device));
+  }
+  return grads_[output];
+}
+
+bool Backward::has_grad(std::size_t output) const {
+  check(output < grads_.size(), "{}: backward asked for output {} of {}", node_.name, output,
+        grads_.size());
+  return grads_[output].defined();
+}
+
+const Tensor& Backward::saved(std::size_t index) const {
+  check(index < saved_.size(), "{}: backward asked for saved tensor {} of {}", node_.name, index,
+        saved_.size());
+  return saved_[index];
+}
+
+bool Backward::needs_grad(std::size_t input) const {
+  check(input < node_.inputs.size(), "{}: backward asked for input {} of {}", node_.name, input,
+        node_.inputs.size());
+  return pass_.needs(node_.inputs[input]);
+}
+
+void Backward::add_grad(std::size_t input, Tensor grad) {
+  if (!needs_grad(input) || !grad.defined()) return;
+  const Shape& shape = detail::Pass::port_of(node_.inputs[input]).shape;
+  check(detail::broadcasts_to(shape, grad.shape()),
+        "{}: backward gave shape {} for input {} of shape {}", node_.name, grad.shape(), input,
+        shape);
+  detail::Array array = detail::array_of(grad);
+  grad = {};  // so that a temporary's memory can become the gradient
+  pass_.add(node_.inputs[input], std::move(array));
+}
+
+void backward(const std::vector<Tensor>& outputs, const std::vector<Tensor>& grad_outputs,
+              BackwardOptions options) {
+  detail::Pass("backward", outputs, nullptr, options).run(grad_outputs);
+}
+
+std::vector<Tensor> grad(const std::vector<Tensor>& outputs, const std::vector<Tensor>& inputs,
+                         const GradOptions& options) {
+  detail::Pass pass("grad", outputs, &inputs, {options.retain_graph, options.create_graph});
+  pass.run(options.grad_outputs);
+  std::vector<Tensor> grads;
+  for (const Tensor& input : inputs) {
+    grads.push_back(pass.captured(detail::impl_of(input).origin));
+    check(grads.back().defined() || options.allow_unused,
+          "grad: the outputs do not depend on input {}; pass allow_unused to accept that",
+          grads.size() - 1);
+  }
+  return grads;
+}
+
+void on_backward_end(std::function<void()> callback) {
+  check(detail::Pass::current != nullptr, "on_backward_end: no backward pass is running");
+  detail::Pass::current->at_end(std::move(callback));
+}
+
+}  // namespace autograd
+}  // namespace shardgrad

@@ -1,0 +1,62 @@
+#include "shardgrad/autograd/node.h"
+
+#include "shardgrad/autograd/tensor_impl.h"
+
+namespace shardgrad::detail {
+
+Saved::Saved(const Tensor& tensor, const PackHook* pack) {
+  if (!tensor.defined()) return;
+  const Array& array = array_of(tensor);
+  storage_ = array.weak_storage();
+  version_ = array.storage().version();
+  if (pack == nullptr) {
+    array_ = array;
+  } else {
+    unpack_ = (*pack)(wrap(array));
+    check(unpack_ != nullptr, "SavedTensorHooks: the pack hook returned no function");
+  }
+}
+
+Tensor Saved::unpack(const std::string& op) const {
+  if (const auto storage = storage_.lock()) {
+    check(storage->version() == version_,
+          "{}: a tensor that its backward needs was changed in place: saved at version {}, now at "
+          "version {}",
+          op, version_, storage->version());
+  }
+  return unpack_ ? unpack_() : wrap(array_);
+}
+
+kernels::Sink Leaf::sink(const Port& port) {
+  const bool accumulate = grad.defined();
+  if (!accumulate)
+    grad = destination.defined() ? destination : Array(port.shape, port.dtype, port.device);
+  grad.storage().bump_version();
+  return {grad, accumulate};
+}
+
+Node::~Node() {
+  // Each node owns the one before it, so plain destruction would recurse once per op. The first
+  // destructor on the stack takes over what the others own, and lets go of it in a loop.
+  struct Owned {
+    std::vector<Edge> inputs;
+    std::vector<Saved> saved;
+    std::function<void(autograd::Backward&)> backward;
+  };
+  thread_local std::vector<Owned>* backlog = nullptr;
+  Owned owned{std::move(inputs), std::move(saved), std::move(backward)};
+  if (backlog != nullptr) {
+    backlog->push_back(std::move(owned));
+    return;
+  }
+  std::vector<Owned> waiting;
+  const Scoped collecting(backlog, &waiting);
+  owned = {};
+  while (!waiting.empty()) {
+    owned = std::move(waiting.back());
+    waiting.pop_back();
+    owned = {};
+  }
+}
+
+}  // namespace shardgrad::detail

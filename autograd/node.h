@@ -1,0 +1,72 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "shardgrad/autograd/op.h"
+#include "shardgrad/kernels/kernels.h"
+
+// The graph. A node points to the nodes that made its inputs, and saves arrays and never tensors,
+// so there are no cycles.
+namespace shardgrad::detail {
+
+struct Node;
+
+/// One output of a node. An input that needs no gradient has an edge without a node.
+struct Edge {
+  std::shared_ptr<Node> node;
+  std::size_t output = 0;
+};
+
+/// What a gradient for an output must look like, and who wants to see it.
+struct Port {
+  Shape shape;
+  DType dtype;
+  Device device;
+  HookList<Tensor(const Tensor&)> hooks;
+
+  explicit Port(const Array& array)
+      : shape(array.shape()), dtype(array.dtype()), device(array.device()) {}
+};
+
+/// A value kept for backward, with the version that it had.
+class Saved {
+ public:
+  Saved(const Tensor& tensor, const PackHook* pack);
+  Tensor unpack(const std::string& op) const;
+
+ private:
+  Array array_;
+  std::function<Tensor()> unpack_;
+  std::weak_ptr<Storage> storage_;
+  std::uint64_t version_ = 0;
+};
+
+/// Where the gradients of a tensor that no op made end up.
+struct Leaf {
+  Array grad;
+  Array destination;
+  HookList<void()> after_accumulation;
+
+  kernels::Sink sink(const Port& port);
+};
+
+struct Node {
+  explicit Node(std::string op) : name(std::move(op)) {}
+  Node(const Node&) = delete;
+  Node& operator=(const Node&) = delete;
+  ~Node();
+
+  std::string name;
+  std::uint64_t sequence = 0;  // grows with the time of creation
+  std::vector<Edge> inputs;
+  std::vector<Port> outputs;
+  std::vector<Saved> saved;
+  std::function<void(autograd::Backward&)> backward;  // empty once the saved values are freed
+  std::unique_ptr<Leaf> leaf;
+};
+
+}  // namespace shardgrad::detail

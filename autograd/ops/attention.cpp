@@ -1,0 +1,127 @@
+#include "shardgrad/autograd/ops/attention.h"
+
+#include <cmath>
+
+#include "shardgrad/autograd/ops/composite.h"
+#include "shardgrad/autograd/ops/elementwise.h"
+#include "shardgrad/autograd/ops/support.h"
+#include "shardgrad/core/random.h"
+
+namespace shardgrad {
+
+using namespace detail;
+
+namespace {
+
+constexpr const char* name = "scaled_dot_product_attention";
+
+Shape with_matrix(Shape batch, std::int64_t rows, std::int64_t columns) {
+  batch.push_back(rows);
+  batch.push_back(columns);
+  return batch;
+}
+
+Shape batch_of(const Tensor& x) { return {x.shape().begin(), x.shape().end() - 2}; }
+
+/// Broadcasts to `batch`, and folds that into the kernel's [batch, heads].
+Tensor four_dimensional(const Tensor& x, const Shape& batch) {
+  if (x.dim() == 4 && batch_of(x) == batch) return x;
+  const std::int64_t heads = batch.empty() ? 1 : batch[-1];
+  const std::int64_t outer = batch.empty() ? 1 : Shape(batch.begin(), batch.end() - 1).numel();
+  return x.expand(with_matrix(batch, x.size(-2), x.size(-1)))
+      .reshape({outer, heads, x.size(-2), x.size(-1)});
+}
+
+/// Laid out as [batch, positions, heads, features], so that merging the heads copies nothing.
+Array allocate_by_position(const Shape& shape, DType dtype, Device device) {
+  return Array({shape[0], shape[2], shape[1], shape[3]}, dtype, device).transpose(1, 2);
+}
+
+struct Settings {
+  double scale;
+  bool causal;
+  double dropout;
+  RandomKey random;
+};
+
+Tensor fused(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& mask,
+             Settings settings) {
+  autograd::Op op(name, {query, key, value, mask});
+  const Shape rows{query.size(0), query.size(1), query.size(2)};
+  const Array out = allocate_by_position({rows[0], rows[1], rows[2], value.size(3)}, query.dtype(),
+                                         query.device());
+  const Array stats({rows[0], rows[1], rows[2], 2}, compute_type(query.dtype()), query.device());
+  kernels::launch(out.device(),
+                  kernels::Attention{{array_of(query), array_of(key), array_of(value),
+                                      optional_array(mask), out, stats, settings.scale,
+                                      settings.causal, settings.dropout, settings.random}});
+  op.save({query, key, value, mask, wrap(out), wrap(stats)});
+  return op.finish(wrap(out), [settings](autograd::Backward& back) {
+    const auto saved = [&](std::size_t index) -> const Array& {
+      return optional_array(back.saved(index));
+    };
+    std::array<Array, 3> grads;
+    for (std::size_t i = 0; i < grads.size(); ++i)
+      grads[i] = allocate_by_position(saved(i).shape(), saved(i).dtype(), saved(i).device());
+    const kernels::AttentionProblem problem{
+        saved(0), saved(1),       saved(2),        saved(3),         saved(4),
+        saved(5), settings.scale, settings.causal, settings.dropout, settings.random};
+    kernels::launch(saved(0).device(), kernels::AttentionBackward{problem, array_of(back.grad()),
+                                                                  grads[0], grads[1], grads[2]});
+    for (std::size_t i = 0; i < grads.size(); ++i) back.add_grad(i, wrap(std::move(grads[i])));
+  });
+}
+
+}  // namespace
+
+Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, const Tensor& value,
+                                    const AttentionOptions& options) {
+  check_floating(name, query);
+  const DType dtype = lowered(query);
+  check(lowered(key) == dtype && lowered(value) == dtype, "{}: dtypes differ: {}, {} and {}", name,
+        query.dtype(), key.dtype(), value.dtype());
+  check(query.dim() >= 2 && key.dim() >= 2 && value.dim() >= 2 && query.size(-1) == key.size(-1) &&
+            key.size(-2) == value.size(-2),
+        "{}: expected [..., L, E], [..., S, E] and [..., S, V], got {}, {} and {}", name,
+        query.shape(), key.shape(), value.shape());
+  check(options.dropout_p >= 0 && options.dropout_p <= 1,
+        "{}: dropout_p must be between 0 and 1, got {}", name, options.dropout_p);
+
+  Shape key_batch = broadcast_shapes(name, batch_of(key), batch_of(value));
+  const std::int64_t key_heads = key_batch.empty() ? 1 : key_batch[-1];
+  if (options.enable_gqa && query.dim() > 2 && !key_batch.empty()) {
+    check(key_heads > 0 && query.size(-3) % key_heads == 0,
+          "{}: {} key heads do not divide {} query heads", name, key_heads, query.size(-3));
+    key_batch[-1] = 1;
+  }
+  const Shape batch = broadcast_shapes(name, batch_of(query), key_batch);
+  key_batch = batch;
+  if (!batch.empty()) key_batch[-1] = key_heads;
+  const Shape scores = with_matrix(batch, query.size(-2), key.size(-2));
+
+  Tensor mask = options.attn_mask;
+  if (mask.defined()) {
+    check(broadcasts_to(mask.shape(), scores), "{}: mask {} does not broadcast to the scores {}",
+          name, mask.shape(), scores);
+    check(mask.dtype() == boolean || is_floating_point(mask.dtype()),
+          "{}: the mask must be bool or floating-point, got {}", name, mask.dtype());
+    if (mask.requires_grad() && is_grad_enabled()) {
+      return composite::scaled_dot_product_attention(query.to(dtype), key.to(dtype),
+                                                     value.to(dtype), options);
+    }
+    mask = four_dimensional(
+        (mask.dtype() == boolean ? where(mask, 0.0, -INFINITY) : mask).expand(scores), batch);
+  }
+  const Settings settings{
+      options.scale.value_or(1 / std::sqrt(std::max<std::int64_t>(query.size(-1), 1))),
+      options.is_causal, options.dropout_p,
+      options.dropout_p > 0 ? Generator::current().draw(scores) : RandomKey{}};
+  Tensor out =
+      fused(four_dimensional(query.to(dtype), batch), four_dimensional(key.to(dtype), key_batch),
+            four_dimensional(value.to(dtype), key_batch), mask, settings);
+  return batch.size() == 2
+             ? out
+             : as_result(out.reshape(with_matrix(batch, query.size(-2), value.size(-1))));
+}
+
+}  // namespace shardgrad

@@ -1,0 +1,134 @@
+#include "shardgrad/autograd/ops/elementwise.h"
+#include "shardgrad/autograd/ops/support.h"
+
+namespace shardgrad {
+
+using namespace detail;
+namespace functor = kernels::functor;
+
+namespace {
+
+/// Checks that `self` may be overwritten using `other`, and says whether to record a history.
+bool check_write(const char* op, const Tensor& self, const Tensor& other) {
+  const TensorImpl& impl = impl_of(self);
+  check(!impl.shard,
+        "{}: cannot write to the whole of a sharded parameter; use local() or nn::init", op);
+  check(!impl.array.repeats_elements(),
+        "{}: cannot write to an expanded tensor, whose elements overlap", op);
+  if (other.defined()) {
+    check(broadcasts_to(other.shape(), self.shape()), "{}: shape {} does not broadcast to {}", op,
+          other.shape(), self.shape());
+  }
+  if (!is_grad_enabled()) return false;
+  const bool recorded =
+      self.requires_grad() || (other.requires_grad() && is_floating_point(self.dtype()));
+  check(!impl.base || !(recorded || impl.base->requires_grad),
+        "{}: cannot write in place to a view that needs a gradient; clone it, or use NoGrad", op);
+  check(!self.requires_grad() || !self.is_leaf(),
+        "{}: cannot write in place to a leaf that needs a gradient; use NoGrad", op);
+  return recorded;
+}
+
+/// An operand that stays what it is while `self` is written.
+Operand apart_from(const Tensor& self, const Operand& other) {
+  if (other.scalar()) return other;
+  const Array& source = array_of(other.tensor());
+  const bool overlaps = &source.storage() == &array_of(self).storage();
+  return overlaps && (is_grad_enabled() || !source.same_view(array_of(self)))
+             ? other.tensor().clone()
+             : other;
+}
+
+/// Gives `self` the values and the history of `result`.
+const Tensor& become(const Tensor& self, const Tensor& result) {
+  const Tensor converted = result.to(self.dtype());
+  kernels::copy(array_of(converted), array_of(self));
+  TensorImpl& impl = impl_of(self);
+  impl.array.storage().bump_version();
+  if (is_grad_enabled() && converted.requires_grad()) {
+    impl.origin = impl_of(converted).origin;
+    impl.requires_grad = true;
+    ++impl.rewrites;
+  }
+  return self;
+}
+
+/// self = function(self, other, rest...): in one pass, unless `out_of_place` must record it.
+template <class... Rest>
+const Tensor& update(const char* op, const Tensor& self, const Operand& other, DType result,
+                     const auto& out_of_place, functor::Any function, const Rest&... rest) {
+  check(same_or_lower_kind(result, self.dtype()), "{}: cannot write a {} result to a {} tensor", op,
+        result, self.dtype());
+  const bool recorded = check_write(op, self, other.tensor());
+  const Operand source = apart_from(self, other);
+  // The op may save its input, which is about to be overwritten.
+  if (recorded) return become(self, out_of_place(self.clone(), source));
+  const autograd::Op same_device(op, {self, source.tensor()});
+  kernels::map(function, {array_of(self), kernel_operand(source), rest...}, array_of(self));
+  array_of(self).storage().bump_version();
+  return self;
+}
+
+DType common_type(const Operand& a, const Operand& b) { return result_type({&a, &b}); }
+
+}  // namespace
+
+const Tensor& Tensor::copy_(const Tensor& source) const {
+  if (!check_write("copy_", *this, source)) {
+    const NoGrad no_grad;
+    return become(*this, apart_from(*this, source).tensor());
+  }
+  const Tensor moved = source.to(device());
+  autograd::Op op("copy_", {*this, moved});
+  return become(*this, op.finish(moved.expand(shape()).clone(), [](autograd::Backward& back) {
+    if (back.needs_grad(0)) zeroed_grad_sink(back, 0);
+    back.add_grad(1, back.grad());
+  }));
+}
+
+const Tensor& Tensor::fill_(Scalar value) const {
+  check_fits("fill_", value, dtype());
+  if (check_write("fill_", *this, {})) return masked_fill_(eq(0, 0).to(device()), value);
+  kernels::fill(array_of(*this), value);
+  array_of(*this).storage().bump_version();
+  return *this;
+}
+
+const Tensor& Tensor::add_(const Operand& other, Scalar alpha) const {
+  const DType result =
+      std::max(common_type(*this, other), alpha.dtype() == float32 ? float16 : boolean);
+  const auto sum = [&](const Tensor& self, const Operand& term) {
+    return term.scalar() ? self + term.scalar()->as<double>() * alpha.as<double>()
+                         : self + term * alpha;
+  };
+  return update("add_", *this, other, result, sum, functor::AddProduct{}, alpha);
+}
+
+const Tensor& Tensor::sub_(const Operand& other) const {
+  check(dtype() != boolean, "sub_: cannot subtract bool tensors");
+  return update("sub_", *this, other, common_type(*this, other), sub, functor::Sub{});
+}
+
+const Tensor& Tensor::mul_(const Operand& other) const {
+  return update("mul_", *this, other, common_type(*this, other), mul, functor::Mul{});
+}
+
+const Tensor& Tensor::div_(const Operand& other) const {
+  const DType common = common_type(*this, other);
+  return update("div_", *this, other, is_floating_point(common) ? common : float32, div,
+                functor::Div{});
+}
+
+const Tensor& Tensor::clamp_(std::optional<Scalar> min, std::optional<Scalar> max) const {
+  const Tensor result = clamp(check_write("clamp_", *this, {}) ? clone() : *this, min, max);
+  check(same_or_lower_kind(result.dtype(), dtype()),
+        "clamp_: cannot write a {} result to a {} tensor", result.dtype(), dtype());
+  return become(*this, result);
+}
+
+const Tensor& Tensor::masked_fill_(const Tensor& mask, Scalar value) const {
+  check_write("masked_fill_", *this, mask);
+  return become(*this, masked_fill(*this, mask, value));
+}
+
+}  // namespace shardgrad

@@ -1,0 +1,149 @@
+#include "shardgrad/autograd/ops/indexing.h"
+
+#include "shardgrad/autograd/ops/support.h"
+
+namespace shardgrad {
+
+using namespace detail;
+using autograd::Backward;
+using autograd::Op;
+
+namespace {
+
+/// The sizes before `dim`, at it, and after it.
+Shape around(const Shape& shape, std::int64_t dim) {
+  if (shape.empty()) return {1, 1, 1};
+  return {Shape(shape.begin(), shape.begin() + dim).numel(), shape[dim],
+          Shape(shape.begin() + dim + 1, shape.end()).numel()};
+}
+
+Array grouped(const Array& array, std::int64_t dim) {
+  return kernels::contiguous(array).view(around(array.shape(), dim));
+}
+
+/// Picks elements along `dim` into a result of `shape`. `index` is grouped around that dimension.
+Tensor pick(const char* name, const Tensor& x, std::int64_t dim, const Array& index,
+            const Shape& shape) {
+  Op op(name, {x, wrap(index)});
+  op.save({wrap(index)});
+  const Array out(shape, x.dtype(), x.device());
+  kernels::launch(x.device(),
+                  kernels::Gather{name, grouped(array_of(x), dim), index, out.view(index.shape())});
+  return op.finish(wrap(out), [name, dim](Backward& back) {
+    const Array& index = array_of(back.saved(0));
+    kernels::launch(
+        index.device(),
+        kernels::ScatterAdd{name, kernels::contiguous(array_of(back.grad())).view(index.shape()),
+                            index, grouped(zeroed_grad_sink(back, 0), dim)});
+  });
+}
+
+/// Picks whole slices: the index is the same for all that lies before and after `dim`.
+Tensor pick_slices(const char* name, const Tensor& x, std::int64_t dim, const Tensor& index,
+                   const Shape& shape) {
+  Shape picked = around(x.shape(), dim);
+  picked[1] = index.numel();
+  return pick(name, x, dim,
+              kernels::reshape(index_array(name, index), {index.numel(), 1}).expand(picked), shape);
+}
+
+/// The corner of `x` that `index` covers in every dimension but `except`.
+Tensor covered(const char* op, Tensor x, const Tensor& index, std::int64_t except) {
+  const Shape whole = x.shape();
+  check(x.dim() == index.dim(), "{}: the index must have as many dimensions as {}, got {}", op,
+        whole, index.shape());
+  for (std::int64_t dim = 0; dim < x.dim(); ++dim) {
+    if (dim == except || index.size(dim) == whole[dim]) continue;
+    check(index.size(dim) < whole[dim], "{}: index shape {} exceeds {} in dimension {}", op,
+          index.shape(), whole, dim);
+    x = x.slice(dim, 0, index.size(dim));
+  }
+  return x;
+}
+
+}  // namespace
+
+Tensor cat(const std::vector<Tensor>& tensors, std::int64_t dim) {
+  check(!tensors.empty(), "cat: needs at least one tensor");
+  dim = wrap_dim("cat", dim, tensors[0].dim());
+  Shape shape = tensors[0].shape();
+  DType dtype = tensors[0].dtype();
+  std::vector<std::int64_t> sizes;
+  std::int64_t total = 0;
+  for (const Tensor& part : tensors) {
+    if (part.dim() == shape.size()) shape[dim] = part.size(dim);
+    check(part.shape() == shape, "cat: shapes may differ only in dimension {}: {} and {}", dim,
+          tensors[0].shape(), part.shape());
+    dtype = promote_types(dtype, part.dtype());
+    total += sizes.emplace_back(shape[dim]);
+  }
+  shape[dim] = total;
+
+  Op op("cat", tensors);
+  Tensor out = wrap(Array(shape, dtype, tensors[0].device()));
+  auto source = tensors.begin();
+  for (const Tensor& target : out.split_with_sizes(sizes, dim))
+    kernels::copy(array_of(*source++), array_of(target));
+  return op.finish(std::move(out), [=](Backward& back) {
+    std::size_t input = 0;
+    for (const Tensor& part : back.grad().split_with_sizes(sizes, dim))
+      back.add_grad(input++, part);
+  });
+}
+
+Tensor stack(const std::vector<Tensor>& tensors, std::int64_t dim) {
+  check(!tensors.empty(), "stack: needs at least one tensor");
+  dim = wrap_dim("stack", dim, tensors[0].dim() + 1);
+  std::vector<Tensor> slices;
+  for (const Tensor& part : tensors) {
+    check(part.shape() == tensors[0].shape(), "stack: shapes differ: {} and {}", tensors[0].shape(),
+          part.shape());
+    slices.push_back(part.unsqueeze(dim));
+  }
+  return cat(slices, dim);
+}
+
+Tensor index_select(const Tensor& x, std::int64_t dim, const Tensor& index) {
+  dim = wrap_dim_of("index_select", dim, x);
+  check(index.dim() <= 1, "index_select: the index must have one dimension, got {}", index.shape());
+  check(x.dim() > 0 || index.numel() == 1, "index_select: a scalar takes one index, got {}",
+        index.numel());
+  Shape shape = x.shape();
+  if (x.dim() > 0) shape[dim] = index.numel();
+  return pick_slices("index_select", x, dim, index, shape);
+}
+
+Tensor embedding(const Tensor& indices, const Tensor& weight) {
+  check(weight.dim() == 2, "embedding: the weight must be a matrix, got {}", weight.shape());
+  Shape shape = indices.shape();
+  shape.push_back(weight.size(1));
+  return pick_slices("embedding", weight, 0, indices, shape);
+}
+
+Tensor gather(const Tensor& x, std::int64_t dim, const Tensor& index) {
+  dim = wrap_dim_of("gather", dim, x);
+  return pick("gather", covered("gather", x, index, dim), dim,
+              grouped(index_array("gather", index), dim), index.shape());
+}
+
+Tensor scatter_add(const Tensor& x, std::int64_t dim, const Tensor& index, const Tensor& source) {
+  constexpr const char* name = "scatter_add";
+  dim = wrap_dim_of(name, dim, x);
+  check(x.dtype() == source.dtype(), "scatter_add: dtypes differ: {} and {}", x.dtype(),
+        source.dtype());
+  const Tensor terms = covered(name, source, index, -1);
+  Op op(name, {x, terms, index});
+  op.save({index});
+  const Tensor out = x.to(compute_type(x.dtype())).clone();
+  const Array corner = array_of(covered(name, out, index, dim));
+  const Array sums = grouped(corner, dim);
+  kernels::launch(x.device(), kernels::ScatterAdd{name, grouped(array_of(terms), dim),
+                                                  grouped(index_array(name, index), dim), sums});
+  if (!corner.is_contiguous()) kernels::copy(sums.view(corner.shape()), corner);
+  return op.finish(out.to(x.dtype()), [dim](Backward& back) {
+    back.add_grad(0, back.grad());
+    if (back.needs_grad(1)) back.add_grad(1, gather(back.grad(), dim, back.saved(0)));
+  });
+}
+
+}  // namespace shardgrad

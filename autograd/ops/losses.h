@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+
+#include "shardgrad/autograd/tensor.h"
+
+namespace shardgrad {
+
+enum class Reduction : std::uint8_t { none, mean, sum };
+
+struct CrossEntropyOptions {
+  std::int64_t ignore_index = -100;
+  Reduction reduction = Reduction::mean;
+  double label_smoothing = 0;
+};
+
+/// `logits` are [classes], [batch, classes] or [batch, classes, ...]. `targets` are class indices,
+/// without that dimension, or probabilities, with it. The mean is over the targets that are not
+/// ignored; if there are none it is 0, where PyTorch gives NaN.
+Tensor cross_entropy(const Tensor& logits, const Tensor& targets, CrossEntropyOptions options = {});
+Tensor mse_loss(const Tensor& input, const Tensor& target, Reduction reduction = Reduction::mean);
+Tensor binary_cross_entropy_with_logits(const Tensor& logits, const Tensor& targets,
+                                        Reduction reduction = Reduction::mean);
+
+}  // namespace shardgrad

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "shardgrad/autograd/tensor.h"
+
+namespace shardgrad {
+
+/// The product of vectors, matrices or broadcast batches of matrices.
+Tensor matmul(const Tensor& a, const Tensor& b);
+/// x weightᵀ + bias, for `x` [..., in], `weight` [out, in] and an optional `bias` [out].
+Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias = {});
+
+}  // namespace shardgrad

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstdint>
+
+#include "shardgrad/autograd/ops/creation.h"
+
+namespace shardgrad {
+
+/// Restarts the calling rank's random numbers, those of later parameters included.
+void manual_seed(std::uint64_t seed);
+
+/// Uniform in [0, 1).
+Tensor rand(const Shape& shape, TensorOptions options = {});
+Tensor randn(const Shape& shape, TensorOptions options = {});
+/// Uniform int64 in [low, high), which are at most 2^32 apart.
+Tensor randint(std::int64_t low, std::int64_t high, const Shape& shape, TensorOptions options = {});
+/// Indices drawn in proportion to each row of `weights`, which has one or two dimensions.
+Tensor multinomial(const Tensor& weights, std::int64_t num_samples, bool replacement = false);
+Tensor dropout(const Tensor& x, double p = 0.5, bool training = true);
+
+}  // namespace shardgrad

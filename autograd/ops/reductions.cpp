@@ -1,0 +1,199 @@
+#include "shardgrad/autograd/ops/reductions.h"
+
+#include <cmath>
+
+#include "shardgrad/autograd/ops/elementwise.h"
+#include "shardgrad/autograd/ops/indexing.h"
+#include "shardgrad/autograd/ops/support.h"
+
+namespace shardgrad {
+
+using namespace detail;
+using autograd::Backward;
+using autograd::Op;
+
+namespace {
+
+/// The shapes involved in reducing a tensor over some dimensions.
+struct ReductionPlan {
+  ReductionPlan(const char* op, const Tensor& x, const Dims& dims, bool keepdim)
+      : input(x.shape()), kept(input) {
+    std::array<bool, Shape::max_dims> listed{};
+    for (const std::int64_t dim : dims) {
+      check(!std::exchange(listed.at(wrap_dim_of(op, dim, x)), true),
+            "{}: dimension {} is listed twice", op, dim);
+    }
+    Shape reduced;
+    for (std::int64_t dim = 0; dim < x.dim(); ++dim) {
+      const bool goes = dims.empty() || listed.at(dim);
+      (goes ? reduced : order).push_back(dim);
+      if (goes) count *= std::exchange(kept[dim], 1);
+      if (!goes || keepdim) result.push_back(kept[dim]);
+    }
+    for (const std::int64_t dim : reduced) order.push_back(dim);
+  }
+
+  Tensor finish(const Tensor& value, DType dtype) const {
+    return as_result(value.view(result)).to(dtype);
+  }
+
+  Shape input;
+  Shape kept;  // with 1 for each reduced dimension
+  Shape result;
+  Shape order;  // the dimensions, reduced ones last
+  std::int64_t count = 1;
+};
+
+Tensor in_compute_type(const char* op, const Tensor& x) {
+  check_floating(op, x);
+  return x.to(compute_type(x.dtype()));
+}
+
+Tensor add_up(const char* name, const Tensor& x, const ReductionPlan& plan, DType dtype,
+              std::int64_t divisor) {
+  Op op(name, {x});
+  const Array total(plan.kept, compute_type(dtype), x.device());
+  kernels::sum_into(array_of(x), {total});
+  if (divisor != 1) wrap(total).div_(divisor);
+  return op.finish(
+      wrap(kernels::cast(total, dtype).view(plan.result)),
+      [=, kept = plan.kept, input = plan.input](Backward& back) {
+        back.add_grad(
+            0, (divisor == 1 ? back.grad() : back.grad() / divisor).reshape(kept).expand(input));
+      });
+}
+
+/// For each position of the result, where its k best lie among the reduced elements: [rows, k].
+Tensor places_of_best(const char* op, const Tensor& x, const ReductionPlan& plan, std::int64_t k,
+                      bool largest, bool nan_wins) {
+  check(k >= 0 && k <= plan.count, "{}: cannot take {} of {} elements, in shape {}", op, k,
+        plan.count, x.shape());
+  const std::int64_t rows = plan.kept.numel();
+  const Array places({rows, k}, int64, x.device());
+  kernels::launch(
+      x.device(),
+      kernels::TopK{kernels::contiguous(array_of(x).permute(plan.order)).view({rows, plan.count}),
+                    places, largest, nan_wins});
+  return wrap(places);
+}
+
+Tensor arg_extreme(const char* op, const Tensor& x, std::optional<std::int64_t> dim, bool keepdim,
+                   bool largest) {
+  const ReductionPlan plan(op, x, dim ? Dims(*dim) : Dims(), keepdim);
+  return wrap(array_of(places_of_best(op, x, plan, 1, largest, true)).view(plan.result));
+}
+
+ValuesAndIndices extreme_along(const char* op, const Tensor& x, std::int64_t dim, bool keepdim,
+                               bool largest) {
+  const ReductionPlan plan(op, x, dim, keepdim);
+  const Tensor places = arg_extreme(op, x, dim, true, largest);
+  return {plan.finish(gather(x, dim, places), x.dtype()), plan.finish(places.clone(), int64)};
+}
+
+Tensor extreme(const char* name, const Tensor& x, const Dims& dims, bool keepdim, bool largest) {
+  const ReductionPlan plan(name, x, dims, keepdim);
+  Op op(name, {x});
+  const Tensor rows = x.permute(plan.order).reshape({plan.kept.numel(), plan.count});
+  const Array best = array_of(gather(rows, 1, places_of_best(name, x, plan, 1, largest, true)));
+  op.save({x, wrap(best.view(plan.kept))});
+  return op.finish(wrap(best.view(plan.result)), [dims, kept = plan.kept](Backward& back) {
+    const Tensor winners = (back.saved(0) == back.saved(1)) | isnan(back.saved(0));
+    back.add_grad(0, where(winners, back.grad().reshape(kept) / sum(winners, dims, true), 0));
+  });
+}
+
+}  // namespace
+
+Tensor Tensor::sum(const Dims& dims, bool keepdim) const {
+  return shardgrad::sum(*this, dims, keepdim);
+}
+Tensor Tensor::mean(const Dims& dims, bool keepdim) const {
+  return shardgrad::mean(*this, dims, keepdim);
+}
+
+Tensor sum(const Tensor& x, const Dims& dims, bool keepdim) {
+  return add_up("sum", x, ReductionPlan("sum", x, dims, keepdim),
+                is_floating_point(x.dtype()) ? widened(x) : int64, 1);
+}
+
+Tensor mean(const Tensor& x, const Dims& dims, bool keepdim) {
+  check_floating("mean", x);
+  const ReductionPlan plan("mean", x, dims, keepdim);
+  return add_up("mean", x, plan, x.dtype(), plan.count);
+}
+
+Tensor var(const Tensor& x, const Dims& dims, VarOptions options) {
+  const ReductionPlan plan("var", x, dims, options.keepdim);
+  const Tensor wide = in_compute_type("var", x);
+  const Tensor squares = sum(pow(wide - mean(wide, dims, true), 2), dims, options.keepdim);
+  return (squares / std::max<std::int64_t>(plan.count - options.correction, 0)).to(x.dtype());
+}
+
+Tensor logsumexp(const Tensor& x, const Dims& dims, bool keepdim) {
+  const ReductionPlan plan("logsumexp", x, dims, keepdim);
+  const Tensor real = is_floating_point(x.dtype()) ? x : x.to(float32);
+  const Tensor wide = in_compute_type("logsumexp", real);
+  if (plan.count == 0) return log(sum(real, dims, keepdim));
+  const Tensor peak = amax(wide.detach(), dims, true);
+  const Tensor shift = where(isfinite(peak), peak, 0);
+  return plan.finish(log(sum(exp(wide - shift), dims, true)) + shift, widened(real));
+}
+
+Tensor norm(const Tensor& x, double p, const Dims& dims, bool keepdim) {
+  check(p > 0, "norm: p must be positive, got {}", p);
+  const ReductionPlan plan("norm", x, dims, keepdim);
+  const Tensor wide = in_compute_type("norm", x);
+  if (std::isinf(p)) return amax(abs(wide), dims, keepdim).to(widened(x));
+  Op op("norm", {wide});
+  const Tensor length = pow(sum(pow(abs(wide), p), dims, true), 1 / p);
+  op.save({wide, length});
+  const Tensor result = op.finish(length, [p](Backward& back) {
+    const Tensor& at = back.saved(0);
+    back.add_grad(0,
+                  where(at == 0, 0, back.grad() * sign(at) * pow(abs(at) / back.saved(1), p - 1)));
+  });
+  return plan.finish(result, widened(x));
+}
+
+Tensor any(const Tensor& x, const Dims& dims, bool keepdim) {
+  return add_up("any", x != 0, ReductionPlan("any", x, dims, keepdim), int64, 1) > 0;
+}
+
+Tensor all(const Tensor& x, const Dims& dims, bool keepdim) {
+  return add_up("all", x == 0, ReductionPlan("all", x, dims, keepdim), int64, 1) == 0;
+}
+
+Tensor amax(const Tensor& x, const Dims& dims, bool keepdim) {
+  return extreme("amax", x, dims, keepdim, true);
+}
+Tensor amin(const Tensor& x, const Dims& dims, bool keepdim) {
+  return extreme("amin", x, dims, keepdim, false);
+}
+Tensor max(const Tensor& x) { return extreme("max", x, {}, false, true); }
+Tensor min(const Tensor& x) { return extreme("min", x, {}, false, false); }
+ValuesAndIndices max(const Tensor& x, std::int64_t dim, bool keepdim) {
+  return extreme_along("max", x, dim, keepdim, true);
+}
+ValuesAndIndices min(const Tensor& x, std::int64_t dim, bool keepdim) {
+  return extreme_along("min", x, dim, keepdim, false);
+}
+Tensor argmax(const Tensor& x, std::optional<std::int64_t> dim, bool keepdim) {
+  return arg_extreme("argmax", x, dim, keepdim, true);
+}
+Tensor argmin(const Tensor& x, std::optional<std::int64_t> dim, bool keepdim) {
+  return arg_extreme("argmin", x, dim, keepdim, false);
+}
+
+ValuesAndIndices topk(const Tensor& x, std::int64_t k, std::int64_t dim, bool largest) {
+  dim = wrap_dim_of("topk", dim, x);
+  const Tensor along = x.dim() == 0 ? x.unsqueeze(0) : x.transpose(dim, -1);
+  Shape shape = along.shape();
+  shape[-1] = k;
+  Tensor places =
+      places_of_best("topk", along, ReductionPlan("topk", along, -1, true), k, largest, false)
+          .view(shape);
+  places = x.dim() == 0 ? places.view({}) : places.transpose(dim, -1);
+  return {gather(x, dim, places), places.clone()};
+}
+
+}  // namespace shardgrad

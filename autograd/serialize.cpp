@@ -1,0 +1,49 @@
+#include "shardgrad/autograd/serialize.h"
+
+#include "shardgrad/autograd/tensor_impl.h"
+#include "shardgrad/core/safetensors.h"
+
+namespace shardgrad {
+
+void save_safetensors(const std::filesystem::path& path, const StateDict& tensors,
+                      const std::map<std::string, std::string>& metadata) {
+  detail::SafetensorsEntries entries;
+  for (const auto& [name, tensor] : tensors) {
+    detail::check(tensor.defined(), "save_safetensors: '{}' is undefined", name);
+    entries[name] = {tensor.dtype(), tensor.shape()};
+  }
+  detail::write_safetensors(path, entries, metadata, [&](const std::string& name) {
+    return kernels::contiguous(detail::array_of(tensors.at(name).detach().to(cpu)));
+  });
+}
+
+StateDict load_safetensors(const std::filesystem::path& path) {
+  const SafetensorsFile file(path);
+  StateDict tensors;
+  for (const std::string& name : file.keys()) tensors[name] = file.read(name);
+  return tensors;
+}
+
+SafetensorsFile::SafetensorsFile(const std::filesystem::path& path)
+    : reader_(std::make_shared<detail::SafetensorsReader>(path)) {}
+
+std::vector<std::string> SafetensorsFile::keys() const {
+  std::vector<std::string> names;
+  for (const auto& [name, entry] : reader_->entries()) names.push_back(name);
+  return names;
+}
+
+bool SafetensorsFile::contains(const std::string& name) const {
+  return reader_->entries().contains(name);
+}
+const Shape& SafetensorsFile::shape(const std::string& name) const {
+  return reader_->entry(name).shape;
+}
+Tensor SafetensorsFile::read(const std::string& name) const {
+  return detail::wrap(reader_->read(name));
+}
+const std::map<std::string, std::string>& SafetensorsFile::metadata() const {
+  return reader_->metadata();
+}
+
+}  // namespace shardgrad

@@ -1,0 +1,103 @@
+#include "shardgrad/autograd/tensor.h"
+
+#include <cstring>
+
+#include "shardgrad/autograd/engine.h"
+#include "shardgrad/autograd/tensor_impl.h"
+
+namespace shardgrad {
+
+using detail::Array;
+using detail::check;
+using detail::impl_of;
+
+detail::Leaf& detail::leaf_of(const char* op, const Tensor& tensor) {
+  TensorImpl& impl = impl_of(tensor);
+  if (!impl.origin.node) {
+    impl.origin.node = std::make_shared<Node>("leaf");
+    impl.origin.node->outputs.emplace_back(impl.array);
+    impl.origin.node->leaf = std::make_unique<Leaf>();
+  }
+  check(impl.origin.node->leaf != nullptr, "{}: needs a leaf, but this tensor is the result of {}",
+        op, impl.origin.node->name);
+  return *impl.origin.node->leaf;
+}
+
+const Shape& Tensor::shape() const { return impl_of(*this).array.shape(); }
+const Shape& Tensor::strides() const { return impl_of(*this).array.strides(); }
+DType Tensor::dtype() const { return impl_of(*this).array.dtype(); }
+Device Tensor::device() const { return impl_of(*this).array.device(); }
+bool Tensor::is_contiguous() const { return impl_of(*this).array.is_contiguous(); }
+
+void Tensor::read(std::span<std::byte> into, DType dtype) const {
+  check(std::ssize(into) == numel() * element_size(dtype), "item: needs one element, got shape {}",
+        shape());
+  if (into.empty()) return;
+  const Array dense = kernels::contiguous(kernels::cast(detail::array_of(*this), dtype));
+  std::memcpy(into.data(), dense.bytes().data(), into.size());
+}
+
+bool Tensor::requires_grad() const { return defined() && impl_->requires_grad; }
+
+const Tensor& Tensor::requires_grad_(bool value) const {
+  if (value == requires_grad()) return *this;
+  check(!value || is_floating_point(dtype()),
+        "requires_grad_: needs a floating-point tensor, got {}", dtype());
+  detail::leaf_of("requires_grad_", *this);
+  impl_->requires_grad = value;
+  return *this;
+}
+
+bool Tensor::is_leaf() const {
+  const auto& node = impl_of(*this).origin.node;
+  return !node || node->leaf;
+}
+
+void Tensor::backward(const Tensor& grad, BackwardOptions options) const {
+  autograd::backward({*this}, {grad}, options);
+}
+
+Tensor Tensor::grad() const { return detail::wrap(detail::local_grad(*this)); }
+
+Tensor Tensor::local() const { return detail::wrap(detail::local_value(*this)); }
+
+void Tensor::set_grad(const Tensor& grad) const {
+  detail::Leaf& leaf = detail::leaf_of("set_grad", *this);
+  detail::Shard* shard = impl_->shard.get();
+  if (grad.defined()) {
+    const Shape& expected = shard != nullptr ? shard->value.shape() : shape();
+    check(grad.shape() == expected, "set_grad: expected shape {}, got {}", expected, grad.shape());
+  }
+  const Array source = detail::optional_array(grad);
+  if (shard != nullptr) {
+    shard->grad = grad.defined() ? kernels::clone(source, shard->value.dtype()) : Array();
+    return;
+  }
+  leaf.grad = {};
+  if (grad.defined()) kernels::write(source, leaf.sink(impl_->origin.node->outputs[0]));
+}
+
+void Tensor::set_grad_destination(const Tensor& buffer) const {
+  detail::Leaf& leaf = detail::leaf_of("set_grad_destination", *this);
+  if (buffer.defined()) {
+    check(buffer.shape() == shape() && buffer.is_contiguous() &&
+              is_floating_point(buffer.dtype()) && buffer.device() == device(),
+          "set_grad_destination: needs a contiguous floating-point {} on {}, got {} {} with "
+          "strides {} on {}",
+          shape(), device(), buffer.dtype(), buffer.shape(), buffer.strides(), buffer.device());
+  }
+  leaf.destination = detail::optional_array(buffer);
+  if (leaf.grad.defined()) set_grad(detail::wrap(leaf.grad));
+}
+
+HookHandle Tensor::register_hook(std::function<Tensor(const Tensor&)> hook) const {
+  check(requires_grad(), "register_hook: the tensor needs no gradient");
+  return impl_->origin.node->outputs[impl_->origin.output].hooks.add(std::move(hook));
+}
+
+HookHandle Tensor::register_post_accumulate_grad_hook(std::function<void()> hook) const {
+  return detail::leaf_of("register_post_accumulate_grad_hook", *this)
+      .after_accumulation.add(std::move(hook));
+}
+
+}  // namespace shardgrad

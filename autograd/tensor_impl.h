@@ -1,0 +1,76 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "shardgrad/autograd/node.h"
+#include "shardgrad/autograd/placement.h"
+#include "shardgrad/kernels/launch.h"
+
+// The inside of a Tensor, and what the library's own ops use to reach it.
+namespace shardgrad::detail {
+
+struct TensorImpl {
+  Array array;
+  Edge origin;
+  bool requires_grad = false;
+
+  // A differentiable in-place write gives a tensor a new origin, which its older views lack.
+  std::shared_ptr<TensorImpl> base;  // set for a view
+  std::uint32_t rewrites = 0;        // of this tensor, or of the base when the view was made
+
+  std::unique_ptr<Initializer> pending;
+  std::unique_ptr<Shard> shard;
+};
+
+struct Access {
+  static const std::shared_ptr<TensorImpl>& pointer(const Tensor& tensor) { return tensor.impl_; }
+  static std::shared_ptr<TensorImpl>& pointer(Tensor& tensor) { return tensor.impl_; }
+  static kernels::Sink sink(autograd::Backward& backward, std::size_t input);
+  static void allow_infinity(autograd::Op& op) { op.infinity_allowed_ = true; }
+};
+
+inline TensorImpl& impl_of(const Tensor& tensor) {
+  check(tensor.defined(), "an undefined tensor was used");
+  return *Access::pointer(tensor);
+}
+
+void materialise(const Tensor& tensor);
+
+inline const Array& array_of(const Tensor& tensor) {
+  const TensorImpl& impl = impl_of(tensor);
+  if (impl.pending) materialise(tensor);
+  return impl.array;
+}
+
+/// Undefined for an undefined tensor.
+inline const Array& optional_array(const Tensor& tensor) {
+  static const Array none;
+  return tensor.defined() ? array_of(tensor) : none;
+}
+
+/// A tensor without history; undefined for an undefined array.
+inline Tensor wrap(Array array) {
+  Tensor tensor;
+  if (!array.defined()) return tensor;
+  Access::pointer(tensor) = std::make_shared<TensorImpl>();
+  Access::pointer(tensor)->array = std::move(array);
+  return tensor;
+}
+
+/// Contiguous memory for a kernel to put an input's gradient in; undefined if none is needed.
+inline kernels::Sink grad_sink(autograd::Backward& backward, std::size_t input) {
+  return Access::sink(backward, input);
+}
+
+/// The same, for kernels that only add.
+inline Array zeroed_grad_sink(autograd::Backward& backward, std::size_t input) {
+  const kernels::Sink sink = grad_sink(backward, input);
+  if (!sink.accumulate) kernels::fill(sink.array, 0);
+  return sink.array;
+}
+
+/// The gradient state of a leaf, made on first use.
+Leaf& leaf_of(const char* op, const Tensor& tensor);
+
+}  // namespace shardgrad::detail
