@@ -61,6 +61,10 @@ Tensor Tensor::grad() const { return detail::wrap(detail::local_grad(*this)); }
 
 Tensor Tensor::local() const { return detail::wrap(detail::local_value(*this)); }
 
+Tensor Tensor::full_tensor() const {
+  return detail::wrap(detail::assemble(*this, detail::local_value(*this)));
+}
+
 void Tensor::set_grad(const Tensor& grad) const {
   detail::Leaf& leaf = detail::leaf_of("set_grad", *this);
   detail::Shard* shard = impl_->shard.get();

@@ -89,6 +89,8 @@ class Tensor {
   HookHandle register_post_accumulate_grad_hook(std::function<void()> hook) const;
   /// The elements that this rank owns: a flat slice of a sharded parameter, or else all of them.
   Tensor local() const;
+  /// All the elements, detached. A sharded parameter is gathered, so every rank must call this.
+  Tensor full_tensor() const;
 
   // Views, which share their elements with this tensor.
 

@@ -10,7 +10,9 @@ set(SHARDGRAD_PUBLIC_HEADERS
   autograd/ops/attention.h autograd/ops/composite.h autograd/ops/creation.h
   autograd/ops/elementwise.h autograd/ops/indexing.h autograd/ops/losses.h
   autograd/ops/normalization.h autograd/ops/products.h autograd/ops/random.h
-  autograd/ops/reductions.h)
+  autograd/ops/reductions.h
+  nn/containers.h nn/init.h nn/layers.h nn/module.h nn/stateless.h nn/transformer.h
+  optim/adam.h optim/clip.h optim/grad_scaler.h optim/optimizer.h optim/schedule.h optim/sgd.h)
 
 # Includes read "shardgrad/core/shape.h" in the source tree, as they do once installed.
 set(include_root ${PROJECT_BINARY_DIR}/include)

@@ -1,0 +1,50 @@
+#include "shardgrad/optim/adam.h"
+
+#include "shardgrad/autograd/tensor_impl.h"
+
+namespace shardgrad::optim {
+
+using detail::array_of;
+
+Adam::Adam(std::vector<Tensor> params, const AdamOptions& options, bool decoupled)
+    : Optimizer({"exp_avg", "exp_avg_sq"}), decoupled_(decoupled) {
+  add_param_group(std::move(params), options);
+}
+
+void Adam::add_param_group(std::vector<Tensor> params, const AdamOptions& options) {
+  const auto [beta1, beta2] = options.betas;
+  detail::check(beta1 < 1 && beta2 < 1, "Adam: betas must be below 1, got {} and {}", beta1, beta2);
+  add_group({std::move(params),
+             {{"lr", options.lr},
+              {"beta1", beta1},
+              {"beta2", beta2},
+              {"eps", options.eps},
+              {"weight_decay", options.weight_decay.value_or(decoupled_ ? 0.01 : 0)}}});
+}
+
+void Adam::step() {
+  for (std::size_t index = 0; index < group_count(); ++index) {
+    const auto& [params, settings] = param_group(index);
+    std::vector<kernels::Adam::Slot> slots;
+    std::vector<detail::Array> values;
+    for (const Tensor& parameter : params) {
+      const detail::Array& grad = detail::local_grad(parameter);
+      if (!grad.defined()) continue;
+      State& state = state_of(parameter);
+      values.push_back(detail::local_value(parameter));
+      slots.push_back({kernels::contiguous(values.back()), grad, array_of(state.slots[0]),
+                       array_of(state.slots[1]), ++state.step});
+    }
+    if (slots.empty()) continue;
+    kernels::launch(
+        values[0].device(),
+        kernels::Adam{slots, settings.at("lr"), settings.at("beta1"), settings.at("beta2"),
+                      settings.at("eps"), settings.at("weight_decay"), decoupled_});
+    for (std::size_t i = 0; i < values.size(); ++i) {
+      if (!values[i].is_contiguous()) kernels::copy(slots[i].value, values[i]);
+      values[i].storage().bump_version();
+    }
+  }
+}
+
+}  // namespace shardgrad::optim

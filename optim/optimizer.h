@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "shardgrad/autograd/serialize.h"
+#include "shardgrad/autograd/tensor.h"
+
+namespace shardgrad::optim {
+
+/// An optimizer sees only `parameter.local()` and `parameter.grad()`, so it works unchanged on
+/// sharded parameters. A parameter without a gradient is skipped, and gets no state.
+class Optimizer {
+ public:
+  struct ParamGroup {
+    std::vector<Tensor> params;
+    /// By PyTorch's names, such as "lr" and "weight_decay". They may be changed between steps.
+    std::map<std::string, double> settings;
+  };
+
+  Optimizer(const Optimizer&) = delete;
+  Optimizer& operator=(const Optimizer&) = delete;
+  virtual ~Optimizer() = default;
+
+  virtual void step() = 0;
+  /// Drops the gradients, which is cheaper than zeroing them.
+  void zero_grad() const;
+
+  std::size_t group_count() const { return groups_.size(); }
+  ParamGroup& param_group(std::size_t index = 0);
+  std::vector<Tensor> parameters() const;
+
+  /// Settings and state, whole, so that they load under any layout. Sharded state is gathered, so
+  /// every rank must call this.
+  StateDict state_dict() const;
+  /// Changes nothing if it throws.
+  void load_state_dict(const StateDict& state);
+
+ protected:
+  struct State {
+    std::int64_t step = 0;
+    std::vector<Tensor> slots;
+  };
+
+  /// `slots` name the tensors kept per parameter.
+  explicit Optimizer(std::vector<std::string> slots) : slot_names_(std::move(slots)) {}
+  void add_group(ParamGroup group);
+  /// On first use the slots are zeros shaped like `parameter.local()`, in at least float32.
+  State& state_of(const Tensor& parameter);
+
+ private:
+  State fresh_state(const Tensor& parameter) const;
+
+  std::vector<std::string> slot_names_;
+  std::vector<ParamGroup> groups_;
+  std::map<const void*, State> states_;
+};
+
+}  // namespace shardgrad::optim

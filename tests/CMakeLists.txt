@@ -1,0 +1,28 @@
+shardgrad_require(GTest "libgtest-dev and libgmock-dev" CONFIG)
+include(GoogleTest)
+
+add_library(test_support STATIC support/checks.cpp)
+target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(test_support PUBLIC
+  shardgrad fmt::fmt nlohmann_json::nlohmann_json GTest::gmock)
+target_compile_definitions(test_support PUBLIC SHARDGRAD_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+
+# One program for each folder. Tests are compiled without optimisation, which is quicker overall.
+function(shardgrad_test_folder folder)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  if(NOT sources)
+    return()
+  endif()
+  add_executable(test_${folder} ${sources})
+  target_link_libraries(test_${folder} PRIVATE test_support GTest::gtest_main)
+  target_compile_options(test_${folder} PRIVATE -O0)
+  set_target_properties(test_${folder} PROPERTIES
+    RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+  # Idle threads sleep, so that tests running side by side do not spin against each other.
+  gtest_discover_tests(test_${folder} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES
+    PROPERTIES LABELS ${folder} TIMEOUT 300 ENVIRONMENT OMP_WAIT_POLICY=passive)
+endfunction()
+
+foreach(folder IN LISTS SHARDGRAD_FOLDERS ITEMS ops)
+  shardgrad_test_folder(${folder})
+endforeach()

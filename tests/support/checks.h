@@ -1,0 +1,46 @@
+#pragma once
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+#include <shardgrad/shardgrad.h>
+
+#include <filesystem>
+#include <functional>
+#include <initializer_list>
+#include <string>
+#include <string_view>
+
+namespace sg = shardgrad;
+
+namespace support {
+
+/// Equal shapes, and |actual - expected| <= tolerance (1 + |expected|) everywhere. NaN matches NaN.
+testing::AssertionResult close(const sg::Tensor& actual, const sg::Tensor& expected,
+                               double tolerance = 1e-5);
+/// Equal dtypes, shapes and values.
+testing::AssertionResult identical(const sg::Tensor& actual, const sg::Tensor& expected);
+/// `action` throws an `sg::Error` whose message has all of `parts`.
+testing::AssertionResult fails_with(const std::function<void()>& action,
+                                    std::initializer_list<std::string_view> parts);
+
+/// A committed file under tests/fixtures.
+std::filesystem::path fixture(const std::string& name);
+std::string read_file(const std::filesystem::path& path);
+void write_file(const std::filesystem::path& path, std::string_view contents);
+
+/// A fresh folder, removed with all that it holds.
+class TemporaryFolder {
+ public:
+  TemporaryFolder();
+  TemporaryFolder(const TemporaryFolder&) = delete;
+  TemporaryFolder& operator=(const TemporaryFolder&) = delete;
+  ~TemporaryFolder();
+
+  const std::filesystem::path& path() const { return path_; }
+  std::filesystem::path operator/(const std::string& name) const { return path_ / name; }
+
+ private:
+  std::filesystem::path path_;
+};
+
+}  // namespace support
