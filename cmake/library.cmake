@@ -12,7 +12,9 @@ set(SHARDGRAD_PUBLIC_HEADERS
   autograd/ops/normalization.h autograd/ops/products.h autograd/ops/random.h
   autograd/ops/reductions.h
   nn/containers.h nn/init.h nn/layers.h nn/module.h nn/stateless.h nn/transformer.h
-  optim/adam.h optim/clip.h optim/grad_scaler.h optim/optimizer.h optim/schedule.h optim/sgd.h)
+  optim/adam.h optim/clip.h optim/grad_scaler.h optim/optimizer.h optim/schedule.h optim/sgd.h
+  distributed/data/dataset.h distributed/data/loader.h distributed/ddp.h distributed/fsdp.h
+  distributed/parallel.h distributed/process_group.h distributed/run.h)
 
 # Includes read "shardgrad/core/shape.h" in the source tree, as they do once installed.
 set(include_root ${PROJECT_BINARY_DIR}/include)

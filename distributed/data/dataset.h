@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <utility>
+#include <vector>
+
+#include "shardgrad/autograd/tensor.h"
+
+namespace shardgrad::dist {
+
+/// Numbered samples, each an input and a target.
+class Dataset {
+ public:
+  /// Returns the inputs and the targets of the samples listed, each stacked along dimension 0.
+  using Fetch = std::function<std::pair<Tensor, Tensor>(const std::vector<std::int64_t>& indices)>;
+
+  Dataset(std::int64_t size, Fetch fetch);
+  /// Sample i is `inputs[i]` and `targets[i]`.
+  Dataset(const Tensor& inputs, const Tensor& targets);
+
+  std::int64_t size() const { return size_; }
+  std::pair<Tensor, Tensor> get(const std::vector<std::int64_t>& indices) const;
+
+ private:
+  std::int64_t size_;
+  Fetch fetch_;
+};
+
+}  // namespace shardgrad::dist

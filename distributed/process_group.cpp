@@ -1,0 +1,83 @@
+#include "shardgrad/distributed/process_group.h"
+
+#include "shardgrad/autograd/tensor_impl.h"
+#include "shardgrad/distributed/comm/communicator.h"
+
+namespace shardgrad::dist {
+namespace {
+
+using detail::Array;
+using detail::check;
+
+const Array& readable(const char* op, const Tensor& tensor) {
+  check(tensor.is_contiguous(), "{}: needs a contiguous tensor, got shape {} with strides {}", op,
+        tensor.shape(), tensor.strides());
+  return detail::array_of(tensor);
+}
+
+const Array& writable(const char* op, const Tensor& tensor) {
+  const Array& array = readable(op, tensor);
+  array.storage().bump_version();
+  return array;
+}
+
+/// `part` may be this rank's own part of `whole`, but cannot overlap it in any other way.
+void check_parts(const char* op, const Tensor& whole, const Tensor& part,
+                 const ProcessGroup& group) {
+  check(whole.dtype() == part.dtype(), "{}: dtypes differ: {} and {}", op, whole.dtype(),
+        part.dtype());
+  check(whole.numel() == part.numel() * group.size(), "{}: {} is not {} times the size of {}", op,
+        whole.shape(), group.size(), part.shape());
+  const std::span all = readable(op, whole).bytes();
+  const std::span own = readable(op, part).bytes();
+  const bool apart = !std::less()(own.data(), all.data() + all.size()) ||
+                     !std::less()(all.data(), own.data() + own.size());
+  check(apart || own.data() == all.data() + group.rank() * own.size(),
+        "{}: the tensors overlap, but not in this rank's own part", op);
+}
+
+}  // namespace
+
+bool Work::is_completed() const { return !submitted_ || submitted_->done.reached(); }
+
+void Work::wait() {
+  if (!submitted_) return;
+  submitted_->done.wait();
+  submitted_ = nullptr;
+}
+
+int ProcessGroup::rank() const { return communicator_->rank(); }
+int ProcessGroup::size() const { return communicator_->size(); }
+std::string ProcessGroup::backend() const { return communicator_->backend(); }
+CommStats ProcessGroup::stats() const { return communicator_->stats(); }
+
+Work ProcessGroup::all_reduce_async(const Tensor& tensor, ReduceOp op,
+                                    std::string_view label) const {
+  return communicator_->all_reduce(writable("all_reduce", tensor), op, label);
+}
+
+Work ProcessGroup::all_gather_async(const Tensor& output, const Tensor& input,
+                                    std::string_view label) const {
+  check_parts("all_gather", output, input, *this);
+  return communicator_->all_gather(writable("all_gather", output), detail::array_of(input), label);
+}
+
+Work ProcessGroup::reduce_scatter_async(const Tensor& output, const Tensor& input, ReduceOp op,
+                                        std::string_view label) const {
+  check_parts("reduce_scatter", input, output, *this);
+  return communicator_->reduce_scatter(writable("reduce_scatter", output), detail::array_of(input),
+                                       op, label);
+}
+
+Work ProcessGroup::broadcast_async(const Tensor& tensor, int source, std::string_view label) const {
+  check(source >= 0 && source < size(), "broadcast: there is no rank {} in a group of {}", source,
+        size());
+  return communicator_->broadcast((rank() == source ? readable : writable)("broadcast", tensor),
+                                  source, label);
+}
+
+Work ProcessGroup::barrier_async(std::string_view label) const {
+  return communicator_->barrier(label);
+}
+
+}  // namespace shardgrad::dist
