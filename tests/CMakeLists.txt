@@ -1,11 +1,15 @@
 shardgrad_require(GTest "libgtest-dev and libgmock-dev" CONFIG)
 include(GoogleTest)
 
-add_library(test_support STATIC support/checks.cpp)
+add_library(test_support STATIC support/checks.cpp support/process.cpp)
 target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(test_support PUBLIC
   shardgrad fmt::fmt nlohmann_json::nlohmann_json GTest::gmock)
 target_compile_definitions(test_support PUBLIC SHARDGRAD_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+target_compile_definitions(test_support PRIVATE
+  SHARDGRAD_PROGRAM_DIR="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}"
+  SHARDGRAD_MPIEXEC="$<$<BOOL:${MPI_CXX_FOUND}>:${MPIEXEC_EXECUTABLE}>")
+target_compile_options(test_support PRIVATE -O0)
 
 # One program for each folder. Tests are compiled without optimisation, which is quicker overall.
 function(shardgrad_test_folder folder)
@@ -19,10 +23,17 @@ function(shardgrad_test_folder folder)
   set_target_properties(test_${folder} PROPERTIES
     RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
   # Idle threads sleep, so that tests running side by side do not spin against each other.
-  gtest_discover_tests(test_${folder} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES
+  gtest_discover_tests(test_${folder} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES TEST_FILTER "-*.DISABLED_*"
     PROPERTIES LABELS ${folder} TIMEOUT 300 ENVIRONMENT OMP_WAIT_POLICY=passive)
 endfunction()
 
 foreach(folder IN LISTS SHARDGRAD_FOLDERS ITEMS ops)
   shardgrad_test_folder(${folder})
 endforeach()
+
+if(SHARDGRAD_BUILD_PROGRAMS)
+  shardgrad_require(ZLIB zlib1g-dev)
+  shardgrad_test_folder(programs)
+  add_dependencies(test_programs train_gpt train_mlp train_transformer bench)
+  target_link_libraries(test_programs PRIVATE ZLIB::ZLIB)
+endif()

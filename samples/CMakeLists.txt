@@ -1,0 +1,15 @@
+shardgrad_require(CLI11 libcli11-dev)
+shardgrad_require(ZLIB zlib1g-dev)
+
+# What the trainers and the benchmark share. It uses the library's public API only.
+file(GLOB shared_sources CONFIGURE_DEPENDS */*.cpp)
+add_library(sample_support STATIC ${shared_sources})
+target_include_directories(sample_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(sample_support
+  PUBLIC shardgrad fmt::fmt
+  PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json ZLIB::ZLIB)
+
+foreach(program train_gpt train_mlp train_transformer)
+  add_executable(${program} ${program}.cpp)
+  target_link_libraries(${program} PRIVATE sample_support)
+endforeach()

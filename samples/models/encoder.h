@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+
+#include "training/require.h"
+
+namespace samples {
+
+struct EncoderConfig {
+  std::int64_t vocab = 10000;
+  std::int64_t width = 512;
+  std::int64_t heads = 8;
+  std::int64_t layers = 6;
+  std::int64_t feed_forward = 2048;
+  std::int64_t positions = 0;  ///< 0 for a model that cannot tell them apart
+  double dropout = 0;
+  bool recompute = false;
+};
+
+/// An embedding, post-norm encoder blocks and a linear head.
+struct Encoder : sg::nn::Module {
+  using Blocks = sg::nn::ModuleList<sg::nn::TransformerEncoderLayer>;
+
+  explicit Encoder(const EncoderConfig& config) : config(config) {
+    if (config.positions > 0) sg::nn::init::normal_(positions);
+  }
+
+  sg::Tensor forward(const sg::Tensor& ids) const {
+    sg::Tensor x = positions.defined() ? embedding(ids) + positions : embedding(ids);
+    for (const auto& block : *blocks) x = config.recompute ? sg::checkpoint(block, x) : block(x);
+    return head(x);
+  }
+  sg::Tensor forward(const sg::Tensor& ids, const sg::Tensor& targets) const {
+    return sg::cross_entropy(forward(ids).flatten(0, 1), targets.flatten());
+  }
+
+  EncoderConfig config;
+  sg::Tensor& positions = config.positions > 0
+                              ? add_parameter("positions", {config.positions, config.width})
+                              : add_parameter("positions", sg::Tensor());
+  sg::nn::Handle<sg::nn::Embedding> embedding =
+      add<sg::nn::Embedding>("embedding", config.vocab, config.width);
+  sg::nn::Handle<Blocks> blocks =
+      add<Blocks>("blocks", config.layers, config.width, config.heads,
+                  sg::nn::TransformerEncoderLayerOptions{.dim_feedforward = config.feed_forward,
+                                                         .dropout = config.dropout});
+  sg::nn::Handle<sg::nn::Linear> head = add<sg::nn::Linear>("head", config.width, config.vocab);
+};
+
+}  // namespace samples

@@ -1,0 +1,56 @@
+#include "models/gpt.h"
+
+#include <cmath>
+
+namespace samples {
+
+namespace nn = sg::nn;
+
+constexpr double weight_deviation = 0.02;
+
+GptBlock::GptBlock(const GptConfig& config)
+    : norm1(add<nn::LayerNorm>("norm1", config.width, config.norm_eps)),
+      attention(
+          add<nn::MultiheadAttention>("attention", config.width, config.heads, config.dropout)),
+      norm2(add<nn::LayerNorm>("norm2", config.width, config.norm_eps)),
+      up(add<nn::Linear>("up", config.width, config.hidden())),
+      down(add<nn::Linear>("down", config.hidden(), config.width)),
+      drop(add<nn::Dropout>("drop", config.dropout)) {
+  // The projections into the residual stream start smaller, because every block adds two.
+  const double residual_deviation = weight_deviation / std::sqrt(2 * config.layers);
+  nn::init::normal_(attention->in_proj_weight, 0, weight_deviation);
+  nn::init::normal_(attention->out_proj->weight, 0, residual_deviation);
+  nn::init::normal_(up->weight, 0, weight_deviation);
+  nn::init::normal_(down->weight, 0, residual_deviation);
+  nn::init::zeros_(up->bias);
+  nn::init::zeros_(down->bias);
+}
+
+sg::Tensor GptBlock::forward(sg::Tensor x) const {
+  const sg::Tensor normed = norm1(x);
+  x = x + drop(attention(normed, normed, normed, nn::AttentionMasks{.is_causal = true}));
+  return x + drop(down(sg::gelu(up(norm2(x)), "tanh")));
+}
+
+Gpt::Gpt(const GptConfig& config)
+    : config(config),
+      tokens(add<nn::Embedding>("tokens", config.vocab, config.width)),
+      positions(add<nn::Embedding>("positions", config.positions, config.width)),
+      drop(add<nn::Dropout>("drop", config.dropout)),
+      blocks(add<nn::ModuleList<GptBlock>>("blocks", config.layers, config)),
+      norm(add<nn::LayerNorm>("norm", config.width, config.norm_eps)) {
+  nn::init::normal_(tokens->weight, 0, weight_deviation);
+  nn::init::normal_(positions->weight, 0, weight_deviation);
+}
+
+sg::Tensor Gpt::forward(const sg::Tensor& ids) const {
+  sg::Tensor x = drop(tokens(ids) + positions(sg::arange(ids.size(1), {.device = ids.device()})));
+  for (const auto& block : *blocks) x = config.recompute ? sg::checkpoint(block, x) : block(x);
+  return sg::linear(norm(x), tokens->weight);
+}
+
+sg::Tensor Gpt::forward(const sg::Tensor& ids, const sg::Tensor& targets) const {
+  return sg::cross_entropy(forward(ids).flatten(0, 1), targets.flatten());
+}
+
+}  // namespace samples

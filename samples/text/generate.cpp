@@ -1,0 +1,27 @@
+#include "text/generate.h"
+
+#include <chrono>
+
+namespace samples {
+
+std::vector<std::int64_t> generate(const sg::dist::Parallel<Gpt>& model,
+                                   const sg::dist::ProcessGroup& world,
+                                   std::vector<std::int64_t> prompt,
+                                   const GenerateOptions& options) {
+  const sg::NoGrad no_grad;
+  model->eval();
+  const auto deadline =
+      std::chrono::steady_clock::now() + std::chrono::duration<double>(options.seconds);
+  for (std::int64_t count = 0; count < options.tokens; ++count) {
+    const sg::Tensor recent = sg::from_data(prompt, {1, -1}).slice(1, -options.context);
+    const sg::Tensor logits = model(recent)[0][-1].slice(0, 0, options.vocab).to(sg::float32);
+    const sg::Tensor next = sg::multinomial(sg::softmax(logits / options.temperature, 0), 1);
+    if (std::chrono::steady_clock::now() > deadline) next.fill_(-1);
+    world.broadcast(next, 0);
+    if (next.item() < 0) break;
+    prompt.push_back(next.item<std::int64_t>());
+  }
+  return prompt;
+}
+
+}  // namespace samples

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "models/gpt.h"
+
+namespace samples {
+
+struct GenerateOptions {
+  std::int64_t tokens;
+  std::int64_t context;
+  /// The tokenizer's ids; the model may have more.
+  std::int64_t vocab;
+  double temperature = 0.8;
+  /// Stops early after this long.
+  double seconds;
+};
+
+/// `prompt` and its continuation. Every rank must call it, and gets rank 0's choices.
+std::vector<std::int64_t> generate(const sg::dist::Parallel<Gpt>& model,
+                                   const sg::dist::ProcessGroup& world,
+                                   std::vector<std::int64_t> prompt,
+                                   const GenerateOptions& options);
+
+}  // namespace samples

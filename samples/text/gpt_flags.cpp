@@ -1,0 +1,68 @@
+#include "text/gpt_flags.h"
+
+#include "models/hugging_face.h"
+
+namespace samples {
+
+std::optional<int> GptFlags::parse(int argc, char** argv) {
+  CommandLine flags("Trains GPT-2 on text.",
+                    "  train_gpt --data book.txt\n"
+                    "  train_gpt --data notes/ --strategy fsdp --ranks 2 --export model/\n"
+                    "  mpirun -n 4 train_gpt --data book.txt --strategy ddp --precision bf16\n");
+  flags.section("Data");
+  flags.required_list("--data", data, "Text files or folders");
+  flags.choice("--tokenizer", tokenizer, "bytes has 256 ids", {"bytes"});
+  flags.real("--val-fraction", val_fraction, "The share at the end that is held out", 0, 1);
+  flags.integer("--context", context, "Tokens per sample");
+  flags.toggle("--no-shuffle", no_shuffle, "Take the samples in order");
+  flags.section("Model");
+  flags.integer("--layers", model.layers, "Blocks", 1, 1 << 16);
+  flags.integer("--heads", model.heads, "Attention heads; they must divide the width");
+  flags.integer("--width", model.width, "Features per token");
+  flags.real("--dropout", model.dropout, "Probability", 0, 1);
+  flags.text("--init", init,
+             "Start from this Hugging Face model folder, which sets the architecture");
+  flags.text("--export", export_to, "Write such a folder at the end");
+  flags.integer("--sample", sample, "Tokens to generate at the end; by default it stops after 3 s",
+                0);
+  flags.section("Optimizer (AdamW)");
+  flags.integer("--steps", steps, "Updates; with 0, only validate", 0);
+  flags.integer("--warmup", warmup, "Steps over which the rate rises", 0);
+  flags.real("--lr", lr, "The rate after the warm-up");
+  flags.real("--min-lr", min_lr, "The rate at the end of the cosine");
+  flags.real("--beta1", beta1, "Decay of the gradient's mean", 0, 1);
+  flags.real("--beta2", beta2, "Decay of its square's mean", 0, 1);
+  flags.real("--weight-decay", weight_decay, "For tensors of two or more dimensions");
+  flags.real("--clip", clip, "Limit of the global gradient norm; 0 for none");
+  training.add_to(flags);
+
+  const std::optional<int> status = flags.parse(argc, argv);
+  context_given = flags.given("--context");
+  if (flags.given("--sample")) sample_seconds = 1e9;
+  return status;
+}
+
+void GptFlags::resolve_model() {
+  model.recompute = training.recompute;
+  model.positions = context;
+  if (!init.empty()) model = hugging_face::read_config(init, model);
+  if (!context_given) context = std::min(context, model.positions);
+  require(context <= model.positions, "--context {} is more than the {} positions of {}", context,
+          model.positions, init);
+  require(model.width % model.heads == 0, "{} heads do not divide the width {}", model.heads,
+          model.width);
+}
+
+void GptFlags::check_against(const Corpus& corpus) const {
+  require(corpus.train.size() > 0 || (steps == 0 && corpus.validation.size() > 0),
+          "{} is too short: {} of its {} tokens are for training, and one sample at --context {} "
+          "takes {}",
+          data.size() == 1 ? data[0] : "the data", corpus.train_tokens, corpus.tokens.numel(),
+          context, context + 1);
+  if (model.vocab >= Corpus::vocab) return;
+  const auto largest = sg::max(corpus.tokens).item<std::int64_t>();
+  require(largest < model.vocab, "the data has token {}, but the vocabulary of {} has only {} ids",
+          largest, init, model.vocab);
+}
+
+}  // namespace samples

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "models/gpt.h"
+#include "text/corpus.h"
+#include "training/trainer.h"
+
+namespace samples {
+
+/// The command line of train_gpt.
+struct GptFlags {
+  std::vector<std::string> data;
+  std::string tokenizer = "bytes";
+  double val_fraction = 0.1;
+  std::int64_t context = 64;
+  bool context_given = false;
+  bool no_shuffle = false;
+
+  GptConfig model;
+  std::string init;
+  std::string export_to;
+
+  std::int64_t steps = 2000;
+  std::int64_t warmup = 100;
+  double lr = 1e-3;
+  double min_lr = 1e-4;
+  double beta1 = 0.9;
+  double beta2 = 0.99;
+  double weight_decay = 0.1;
+  double clip = 1;
+
+  std::int64_t sample = 300;
+  double sample_seconds = 3;
+  TrainingFlags training{12};
+
+  /// Returns an exit status if the program should stop.
+  std::optional<int> parse(int argc, char** argv);
+  /// Completes `model` and `context`, from the `init` folder if there is one.
+  void resolve_model();
+  void check_against(const Corpus& corpus) const;
+};
+
+}  // namespace samples

@@ -1,0 +1,68 @@
+// Trains GPT-2 on text, under any layout.
+
+#include "models/hugging_face.h"
+#include "text/corpus.h"
+#include "text/generate.h"
+#include "text/gpt_flags.h"
+
+namespace samples {
+namespace {
+
+/// Weight decay is for matrices, and not for biases and norms.
+std::vector<sg::Tensor> parameters_where(const Gpt& model, bool decayed) {
+  std::vector<sg::Tensor> chosen = model.parameters();
+  std::erase_if(chosen,
+                [&](const sg::Tensor& parameter) { return (parameter.dim() >= 2) != decayed; });
+  return chosen;
+}
+
+void train(GptFlags flags, sg::dist::ProcessGroup& world) {
+  flags.resolve_model();
+  const Corpus corpus(flags.data, flags.val_fraction, flags.context);
+  flags.check_against(corpus);
+  if (!flags.export_to.empty() && world.rank() == 0) hugging_face::prepare_folder(flags.export_to);
+
+  sg::manual_seed(flags.training.seed);
+  const auto model = flags.training.layout.distribute(sg::nn::make<Gpt>(flags.model), world);
+  if (!flags.init.empty()) hugging_face::load_weights(flags.init, *model);
+
+  sg::optim::AdamOptions adam{
+      .lr = flags.lr, .betas = {flags.beta1, flags.beta2}, .weight_decay = flags.weight_decay};
+  sg::optim::AdamW optimizer(parameters_where(*model, true), adam);
+  adam.weight_decay = 0;
+  optimizer.add_param_group(parameters_where(*model, false), adam);
+  sg::optim::LRScheduler schedule(
+      optimizer, sg::optim::warmup_cosine(flags.warmup, flags.steps, flags.min_lr));
+
+  Trainer trainer(model, optimizer, world, flags.training,
+                  {.steps = flags.steps, .clip = flags.clip});
+  if (flags.steps > 0) {
+    for (const auto& batch : sg::dist::DataLoader(corpus.train, world,
+                                                  flags.training.loader(!flags.no_shuffle, true))) {
+      trainer.step(batch);
+      schedule.step();
+      if (trainer.done()) break;
+    }
+  }
+  trainer.finish(trainer.evaluate(corpus.validation, false));
+  if (!flags.export_to.empty()) hugging_face::save(flags.export_to, *model, world);
+
+  if (flags.steps > 0 && flags.sample > 0) {
+    const auto text = generate(model, world, corpus.tokens.slice(0, 0, 1).to_vector<std::int64_t>(),
+                               {.tokens = flags.sample,
+                                .context = flags.context,
+                                .vocab = Corpus::vocab,
+                                .seconds = flags.sample_seconds});
+    trainer.say("\n" + printable(text));
+  }
+}
+
+}  // namespace
+}  // namespace samples
+
+int main(int argc, char** argv) {
+  samples::GptFlags flags;
+  if (const auto status = flags.parse(argc, argv)) return *status;
+  return flags.training.layout.run(
+      [&](sg::dist::ProcessGroup& world) { samples::train(flags, world); });
+}
