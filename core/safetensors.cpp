@@ -106,6 +106,15 @@ SafetensorsEntry parse_entry(const std::string& name, const Json& tensor, std::i
   return entry;
 }
 
+/// Names the files that are most often taken for weights, by their first eight bytes.
+void refuse_other_formats(std::string_view start) {
+  expect(start != "version ", "it is a Git LFS pointer; fetch the weights with git lfs pull");
+  expect(!start.starts_with("PK\3\4"), "it is a zip archive, such as torch.save writes");
+  expect(!start.starts_with("\x1F\x8B\x08"), "it is compressed with gzip");
+  expect(!std::ranges::all_of(start, [](char c) { return c >= ' ' || c == '\n' || c == '\r'; }),
+         "it is text, which starts with '{}'", start);
+}
+
 template <class Key>
 std::vector<const SafetensorsEntries::value_type*> sorted_by(const SafetensorsEntries& entries,
                                                              Key key) {
@@ -129,6 +138,10 @@ void SafetensorsReader::parse_header() {
   expect(file_.size() >= length_bytes, "truncated: it has {} bytes", file_.size());
   std::uint64_t length = 0;
   file_.read(0, std::as_writable_bytes(std::span(&length, 1)));
+  if (length > largest_header) {
+    const auto start = std::bit_cast<std::array<char, length_bytes>>(length);
+    refuse_other_formats({start.data(), start.size()});
+  }
   expect(length <= largest_header, "its header claims {} bytes, over the limit of 100 MB", length);
   const std::int64_t data_start = length_bytes + static_cast<std::int64_t>(length);
   expect(data_start <= file_.size(), "truncated: the header ends at byte {} of {}", data_start,
@@ -136,6 +149,8 @@ void SafetensorsReader::parse_header() {
 
   std::string text(length, ' ');
   file_.read(length_bytes, std::as_writable_bytes(std::span(text)));
+  // The parser would take a zero byte for the end, and ignore what follows.
+  expect(text.find('\0') == std::string::npos, "the header has a zero byte");
   StrictSyntax syntax;
   expect(text.starts_with('{') && Json::sax_parse(text, &syntax),
          "the header is not a JSON object");
