@@ -172,7 +172,7 @@ class Pass {
       check(replacement.shape() == port.shape,
             "register_hook: a hook returned shape {} for a gradient of shape {}",
             replacement.shape(), port.shape);
-      grad = kernels::cast(array_of(replacement), port.dtype);
+      grad = array_of(replacement.to(port.device).to(port.dtype));
     });
   }
 

@@ -11,10 +11,19 @@ Saved::Saved(const Tensor& tensor, const PackHook* pack) {
   version_ = array.storage().version();
   if (pack == nullptr) {
     array_ = array;
-  } else {
-    unpack_ = (*pack)(wrap(array));
-    check(unpack_ != nullptr, "SavedTensorHooks: the pack hook returned no function");
+    return;
   }
+  std::function<Tensor()> restore = (*pack)(wrap(array));
+  check(restore != nullptr, "SavedTensorHooks: the pack hook returned no function");
+  // Kernels trust that they get back what was saved, with its layout if that was contiguous.
+  unpack_ = [restore = std::move(restore), packed = Port(array), dense = array.is_contiguous()] {
+    const Array found = array_of(restore());
+    check(found.shape() == packed.shape && found.dtype() == packed.dtype &&
+              found.device() == packed.device,
+          "SavedTensorHooks: packed {} {} on {}, but got back {} {} on {}", packed.dtype,
+          packed.shape, packed.device, found.dtype(), found.shape(), found.device());
+    return wrap(dense ? kernels::contiguous(found) : found);
+  };
 }
 
 Tensor Saved::unpack(const std::string& op) const {

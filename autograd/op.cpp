@@ -12,6 +12,21 @@ using detail::Anomaly;
 using detail::check;
 using detail::impl_of;
 
+namespace {
+
+/// The same elements without a history. If they have one elsewhere the result counts as a view,
+/// because writing to it would change them behind that history's back.
+Tensor alias_of(const Tensor& tensor) {
+  const detail::TensorImpl& source = impl_of(tensor);
+  Tensor alias = detail::wrap(detail::array_of(tensor));
+  detail::TensorImpl& impl = impl_of(alias);
+  impl.base = source.base || !source.requires_grad ? source.base : detail::Access::pointer(tensor);
+  if (impl.base) impl.rewrites = impl.base->rewrites;
+  return alias;
+}
+
+}  // namespace
+
 Op::Op(std::string_view name, std::span<const Tensor> inputs)
     : name_(name), outer_(detail::modes()) {
   std::optional<Device> device;
@@ -69,7 +84,7 @@ void Op::attach(std::span<Tensor> outputs, BackwardFunction backward) {
     if (!node_) continue;
     // A tensor that someone else holds, such as an input, keeps its own history.
     if (detail::Access::pointer(output).use_count() > 1 || impl_of(output).origin.node) {
-      output = detail::wrap(detail::array_of(output));
+      output = alias_of(output);
     }
     detail::TensorImpl& impl = impl_of(output);
     if (is_floating_point(output.dtype())) {
