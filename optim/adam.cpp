@@ -26,24 +26,21 @@ void Adam::step() {
   for (std::size_t index = 0; index < group_count(); ++index) {
     const auto& [params, settings] = param_group(index);
     std::vector<kernels::Adam::Slot> slots;
-    std::vector<detail::Array> values;
+    std::vector<std::pair<Tensor, Tensor>> updates;
     for (const Tensor& parameter : params) {
       const detail::Array& grad = detail::local_grad(parameter);
       if (!grad.defined()) continue;
       State& state = state_of(parameter);
-      values.push_back(detail::local_value(parameter));
-      slots.push_back({kernels::contiguous(values.back()), grad, array_of(state.slots[0]),
+      updates.emplace_back(parameter, begin_update(parameter));
+      slots.push_back({array_of(updates.back().second), grad, array_of(state.slots[0]),
                        array_of(state.slots[1]), ++state.step});
     }
     if (slots.empty()) continue;
     kernels::launch(
-        values[0].device(),
+        slots[0].value.device(),
         kernels::Adam{slots, settings.at("lr"), settings.at("beta1"), settings.at("beta2"),
                       settings.at("eps"), settings.at("weight_decay"), decoupled_});
-    for (std::size_t i = 0; i < values.size(); ++i) {
-      if (!values[i].is_contiguous()) kernels::copy(slots[i].value, values[i]);
-      values[i].storage().bump_version();
-    }
+    for (const auto& [parameter, value] : updates) end_update(parameter, value);
   }
 }
 

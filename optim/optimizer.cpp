@@ -4,6 +4,7 @@
 #include <set>
 
 #include "shardgrad/autograd/ops/creation.h"
+#include "shardgrad/autograd/ops/elementwise.h"
 #include "shardgrad/autograd/tensor_impl.h"
 #include "shardgrad/optim/state_reader.h"
 
@@ -21,14 +22,22 @@ std::string state_key(std::size_t parameter, const std::string& name) {
   return fmt::format("state.{}.{}", parameter, name);
 }
 
-}  // namespace
-
-void Optimizer::add_group(ParamGroup group) {
-  check(!groups_.empty() || !group.params.empty(), "optimizer: got no parameters");
+void check_settings(const Optimizer::ParamGroup& group) {
   for (const auto& [name, value] : group.settings) {
     check(std::isfinite(value) && value >= 0,
           "optimizer: {} must be finite and not negative, got {}", name, value);
   }
+}
+
+bool needs_master(const Tensor& parameter) {
+  return element_size(detail::local_value(parameter).dtype()) == 2;
+}
+
+}  // namespace
+
+void Optimizer::add_group(ParamGroup group) {
+  check(!groups_.empty() || !group.params.empty(), "optimizer: got no parameters");
+  check_settings(group);
   std::set<const void*> seen;
   for (const Tensor& parameter : parameters()) seen.insert(&impl_of(parameter));
   for (const Tensor& parameter : group.params) {
@@ -80,6 +89,22 @@ Optimizer::State& Optimizer::state_of(const Tensor& parameter) {
   return found->second;
 }
 
+Tensor Optimizer::begin_update(const Tensor& parameter) {
+  const Tensor local = parameter.local();
+  if (!needs_master(parameter)) return local.contiguous();
+  Tensor& master = masters_[&impl_of(parameter)];
+  // Where the copy no longer rounds to the parameter, someone else has written to that.
+  master = master.defined() ? where(master.to(local.dtype()) == local, master, local)
+                            : local.to(float32);
+  return master;
+}
+
+void Optimizer::end_update(const Tensor& parameter, const Tensor& updated) {
+  const detail::Array& local = detail::local_value(parameter);
+  if (!local.same_view(detail::array_of(updated))) kernels::copy(detail::array_of(updated), local);
+  local.storage().bump_version();
+}
+
 StateDict Optimizer::state_dict() const {
   StateDict dict;
   for (std::size_t group = 0; group < groups_.size(); ++group) {
@@ -88,13 +113,16 @@ StateDict Optimizer::state_dict() const {
   }
   const std::vector<Tensor> all = parameters();
   for (std::size_t index = 0; index < all.size(); ++index) {
+    const auto whole = [&](const Tensor& local) {
+      return detail::wrap(detail::assemble(all[index], detail::array_of(local)));
+    };
+    if (const auto master = masters_.find(&impl_of(all[index])); master != masters_.end())
+      dict[state_key(index, "master")] = whole(master->second);
     const auto found = states_.find(&impl_of(all[index]));
     if (found == states_.end()) continue;
     dict[state_key(index, "step")] = tensor(found->second.step);
-    for (std::size_t slot = 0; slot < slot_names_.size(); ++slot) {
-      dict[state_key(index, slot_names_[slot])] =
-          detail::wrap(detail::assemble(all[index], detail::array_of(found->second.slots[slot])));
-    }
+    for (std::size_t slot = 0; slot < slot_names_.size(); ++slot)
+      dict[state_key(index, slot_names_[slot])] = whole(found->second.slots[slot]);
   }
   return dict;
 }
@@ -105,21 +133,31 @@ void Optimizer::load_state_dict(const StateDict& state) {
   for (std::size_t group = 0; group < groups.size(); ++group) {
     for (auto& [name, value] : groups[group].settings)
       value = reader.take(setting_key(group, name)).item();
+    check_settings(groups[group]);
   }
   std::map<const void*, State> states;
+  std::map<const void*, Tensor> masters;
   const std::vector<Tensor> all = parameters();
   for (std::size_t index = 0; index < all.size(); ++index) {
+    const auto load = [&](const std::string& name, const Tensor& local) {
+      const Tensor whole = reader.take(state_key(index, name), all[index].shape());
+      detail::take_local(all[index], detail::array_of(whole), detail::array_of(local));
+    };
+    if (state.contains(state_key(index, "master"))) {
+      const Tensor master = all[index].local().to(float32).clone();
+      load("master", master);
+      if (needs_master(all[index])) masters[&impl_of(all[index])] = master;
+    }
     if (!state.contains(state_key(index, "step"))) continue;
     State& loaded = states[&impl_of(all[index])] = fresh_state(all[index]);
     loaded.step = reader.take_count(state_key(index, "step"));
-    for (std::size_t slot = 0; slot < slot_names_.size(); ++slot) {
-      const Tensor whole = reader.take(state_key(index, slot_names_[slot]), all[index].shape());
-      detail::take_local(all[index], detail::array_of(whole), detail::array_of(loaded.slots[slot]));
-    }
+    for (std::size_t slot = 0; slot < slot_names_.size(); ++slot)
+      load(slot_names_[slot], loaded.slots[slot]);
   }
   reader.finish();
   groups_ = std::move(groups);
   states_ = std::move(states);
+  masters_ = std::move(masters);
 }
 
 }  // namespace shardgrad::optim

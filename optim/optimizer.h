@@ -49,6 +49,10 @@ class Optimizer {
   void add_group(ParamGroup group);
   /// On first use the slots are zeros shaped like `parameter.local()`, in at least float32.
   State& state_of(const Tensor& parameter);
+  /// The contiguous values to update in place of `parameter.local()`. A 16-bit parameter would
+  /// round small updates away, so for one of those they are a float32 copy that is kept.
+  Tensor begin_update(const Tensor& parameter);
+  static void end_update(const Tensor& parameter, const Tensor& updated);
 
  private:
   State fresh_state(const Tensor& parameter) const;
@@ -56,6 +60,7 @@ class Optimizer {
   std::vector<std::string> slot_names_;
   std::vector<ParamGroup> groups_;
   std::map<const void*, State> states_;
+  std::map<const void*, Tensor> masters_;
 };
 
 }  // namespace shardgrad::optim

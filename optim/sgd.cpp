@@ -29,7 +29,8 @@ void SGD::step() {
     for (const Tensor& parameter : params) {
       Tensor direction = parameter.grad();
       if (!direction.defined()) continue;
-      if (weight_decay != 0) direction = direction + weight_decay * parameter.local();
+      const Tensor value = begin_update(parameter);
+      if (weight_decay != 0) direction = direction + weight_decay * value;
       if (momentum != 0) {
         State& state = state_of(parameter);
         const Tensor& velocity = state.slots[0];
@@ -37,7 +38,7 @@ void SGD::step() {
                                      state.step++ == 0 ? 1 : 1 - settings.at("dampening"));
         direction = settings.at("nesterov") != 0 ? direction + momentum * velocity : velocity;
       }
-      parameter.local().add_(direction, -settings.at("lr"));
+      end_update(parameter, value.add_(direction, -settings.at("lr")));
     }
   }
 }
