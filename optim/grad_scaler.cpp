@@ -57,7 +57,8 @@ void GradScaler::update() {
   if (!options_.enabled) return;
   check(!unscaled_.empty(), "GradScaler: update was called without a step");
   if (std::ranges::any_of(unscaled_, [](const auto& entry) { return entry.second.overflowed; })) {
-    scale_ *= options_.backoff_factor;
+    // Below float16's smallest normal number gradients vanish, and at last 1 / scale overflows.
+    if (scale_ * options_.backoff_factor >= 0x1p-14) scale_ *= options_.backoff_factor;
     good_steps_ = 0;
   } else if (++good_steps_ >= options_.growth_interval) {
     if (scale_ * options_.growth_factor < 0x1p127) scale_ *= options_.growth_factor;
