@@ -14,6 +14,8 @@ namespace {
 using detail::check;
 
 Tensor additive(const Tensor& mask) {
+  check(mask.dtype() == boolean || is_floating_point(mask.dtype()),
+        "MultiheadAttention: a mask must be bool or floating-point, got {}", mask.dtype());
   return mask.dtype() == boolean ? where(mask, -INFINITY, 0.0) : mask;
 }
 
@@ -49,6 +51,8 @@ MultiheadAttention::MultiheadAttention(std::int64_t embed_dim, std::int64_t num_
       dropout_(dropout) {
   check(num_heads > 0 && embed_dim % num_heads == 0,
         "MultiheadAttention: {} heads do not divide the width {}", num_heads, embed_dim);
+  check(dropout >= 0 && dropout <= 1, "MultiheadAttention: dropout must be between 0 and 1, got {}",
+        dropout);
   init::xavier_uniform_(in_proj_weight);
   if (bias) init::zeros_(out_proj->bias);
 }
