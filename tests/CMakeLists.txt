@@ -26,3 +26,6 @@ endfunction()
 foreach(folder IN LISTS SHARDGRAD_FOLDERS ITEMS ops)
   shardgrad_test_folder(${folder})
 endforeach()
+
+set_property(SOURCE core/layering_test.cpp PROPERTY COMPILE_DEFINITIONS
+  SHARDGRAD_UMBRELLA_HEADER="${PROJECT_BINARY_DIR}/include/shardgrad/shardgrad.h")
