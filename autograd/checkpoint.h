@@ -20,6 +20,7 @@ PackHook recompute_on_demand(std::function<void()> forward, const std::vector<Te
 /// The function and its arguments are copied for that, so capture by value, or what outlives
 /// backward.
 template <class Function, class... Arguments>
+// NOLINTNEXTLINE(performance-unnecessary-value-param): calling the copy may change it
 auto checkpoint(Function function, Arguments... arguments) {
   if (!is_grad_enabled()) return function(arguments...);
   std::vector<Tensor> inputs;
