@@ -50,7 +50,7 @@ std::byte* Allocator::allocate(std::int64_t bytes) {
   const std::scoped_lock lock(mutex_);
   auto fit = free_by_size_.lower_bound({size, nullptr});
   if (fit == free_by_size_.end()) {
-    add_segment(size);
+    add_segment(bytes);
     fit = free_by_size_.lower_bound({size, nullptr});
   }
   const auto [available, start] = *fit;
@@ -87,7 +87,7 @@ void Allocator::deallocate(std::byte* start, std::int64_t bytes) {
 }
 
 void Allocator::add_segment(std::int64_t bytes) {
-  const std::int64_t size = std::max(round_up(bytes, huge_page), smallest_segment);
+  const std::int64_t size = std::max(round_up(block_size(bytes), huge_page), smallest_segment);
   const auto map = [&] {
     return mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   };
