@@ -37,3 +37,6 @@ if(SHARDGRAD_BUILD_PROGRAMS)
   add_dependencies(test_programs train_gpt train_mlp train_transformer bench)
   target_link_libraries(test_programs PRIVATE ZLIB::ZLIB)
 endif()
+
+set_property(SOURCE core/layering_test.cpp PROPERTY COMPILE_DEFINITIONS
+  SHARDGRAD_UMBRELLA_HEADER="${PROJECT_BINARY_DIR}/include/shardgrad/shardgrad.h")
