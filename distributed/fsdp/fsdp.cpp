@@ -5,6 +5,7 @@
 
 #include "shardgrad/autograd/op.h"
 #include "shardgrad/autograd/ops/creation.h"
+#include "shardgrad/autograd/ops/support.h"
 #include "shardgrad/distributed/fsdp/flat_parameters.h"
 #include "shardgrad/distributed/fsdp/partition.h"
 
@@ -112,7 +113,10 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
     });
     auto replacement = passed.begin();
     for (Tensor& output : outputs) {
-      if (output.requires_grad()) output = *replacement++;
+      if (!output.requires_grad()) continue;
+      // The marker's result replaces the output for good, so it is a view only if that was one.
+      const bool was_view = impl_of(output).base != nullptr;
+      output = was_view ? *replacement++ : as_result(*replacement++);
     }
     return true;
   }

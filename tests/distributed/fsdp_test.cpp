@@ -99,6 +99,12 @@ TEST(Fsdp, TakesACheckpointAroundTheWholeModel) {
   });
 }
 
+TEST(Fsdp, AnOutputCanBeWrittenInPlace) {
+  expect_like_one_rank(2, [](const auto& model, int rank, double weight) {
+    model(input_of(rank, 7)).mul_(weight).sum().backward();
+  });
+}
+
 TEST(Fsdp, LeavesFrozenParametersAlone) {
   const auto stats = expect_like_one_rank(2, [](const auto& model, int rank, double weight) {
     model->requires_grad_(false);
