@@ -24,8 +24,10 @@ Tensor product(const char* name, const Tensor& a, const Tensor& b, const Tensor&
                bool transposed) {
   const DType dtype = lowered(a);
   check(dtype == lowered(b), "{}: dtypes differ: {} and {}", name, a.dtype(), b.dtype());
-  check(!bias.defined() || dtype == lowered(bias), "{}: dtypes differ: {} and a bias of {}", name,
-        a.dtype(), bias.dtype());
+  if (bias.defined()) {
+    check(dtype == lowered(bias), "{}: dtypes differ: {} and a bias of {}", name, a.dtype(),
+          bias.dtype());
+  }
   check(dtype != boolean, "{}: cannot multiply bool tensors", name);
   const bool batched = b.dim() == 3;
   Shape shape = a.shape();
