@@ -83,11 +83,10 @@ Tensor arange(Scalar start, Scalar end, Scalar step, TensorOptions options) {
     return natural == int64 ? static_cast<long double>(value.as<std::int64_t>())
                             : value.as<double>();
   };
-  const double count =
-      std::ceil(static_cast<double>(exact(end) - exact(start)) / step.as<double>());
-  check(count >= 0 && count < 0x1p40, "arange: cannot go from {} to {} in steps of {}",
+  const double steps = static_cast<double>(exact(end) - exact(start)) / step.as<double>();
+  check(steps >= 0 && steps < 0x1p40, "arange: cannot go from {} to {} in steps of {}",
         start.as<double>(), end.as<double>(), step.as<double>());
-  return generate({static_cast<std::int64_t>(count)}, natural, options,
+  return generate({static_cast<std::int64_t>(std::ceil(steps))}, natural, options,
                   [&](std::int64_t i) -> Scalar {
                     if (natural == int64)
                       return start.as<std::int64_t>() + i * step.as<std::int64_t>();

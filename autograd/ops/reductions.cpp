@@ -143,7 +143,7 @@ Tensor norm(const Tensor& x, double p, const Dims& dims, bool keepdim) {
   check(p > 0, "norm: p must be positive, got {}", p);
   const ReductionPlan plan("norm", x, dims, keepdim);
   const Tensor wide = in_compute_type("norm", x);
-  if (std::isinf(p)) return amax(abs(wide), dims, keepdim).to(widened(x));
+  if (std::isinf(p)) return extreme("norm", abs(wide), dims, keepdim, true).to(widened(x));
   Op op("norm", {wide});
   const Tensor length = pow(sum(pow(abs(wide), p), dims, true), 1 / p);
   op.save({wide, length});
@@ -186,6 +186,7 @@ Tensor argmin(const Tensor& x, std::optional<std::int64_t> dim, bool keepdim) {
 
 ValuesAndIndices topk(const Tensor& x, std::int64_t k, std::int64_t dim, bool largest) {
   dim = wrap_dim_of("topk", dim, x);
+  check(x.dim() > 0 || k == 1, "topk: k must be 1 for a scalar, got {}", k);
   const Tensor along = x.dim() == 0 ? x.unsqueeze(0) : x.transpose(dim, -1);
   Shape shape = along.shape();
   shape[-1] = k;
