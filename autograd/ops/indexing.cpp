@@ -31,10 +31,14 @@ Tensor pick(const char* name, const Tensor& x, std::int64_t dim, const Array& in
                   kernels::Gather{name, grouped(array_of(x), dim), index, out.view(index.shape())});
   return op.finish(wrap(out), [name, dim](Backward& back) {
     const Array& index = array_of(back.saved(0));
+    const Array sink = zeroed_grad_sink(back, 0);
+    // In 16 bits, the gradient of a frequent token would stop growing after a few hundred terms.
+    const Array sums = kernels::cast(sink, compute_type(sink.dtype()));
     kernels::launch(
         index.device(),
         kernels::ScatterAdd{name, kernels::contiguous(array_of(back.grad())).view(index.shape()),
-                            index, grouped(zeroed_grad_sink(back, 0), dim)});
+                            index, grouped(sums, dim)});
+    if (sums.dtype() != sink.dtype()) kernels::copy(sums, sink);
   });
 }
 
