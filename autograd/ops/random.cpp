@@ -64,6 +64,7 @@ Tensor multinomial(const Tensor& weights, std::int64_t num_samples, bool replace
   check_floating("multinomial", weights);
   check(weights.dim() == 1 || weights.dim() == 2,
         "multinomial: needs one or two dimensions, got {}", weights.shape());
+  check(weights.size(-1) > 0, "multinomial: there is nothing to draw from in {}", weights.shape());
   check(num_samples > 0, "multinomial: num_samples must be positive, got {}", num_samples);
   check(all(isfinite(weights) & (weights >= 0)).item<bool>(),
         "multinomial: weights must be finite and not negative");
