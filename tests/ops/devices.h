@@ -1,0 +1,14 @@
+#pragma once
+
+#include <shardgrad/shardgrad.h>
+
+#include <vector>
+
+namespace op_tests {
+
+/// Every device that the ops are tested on. The first is the CPU.
+inline std::vector<shardgrad::Device> devices() {
+  return {shardgrad::cpu, shardgrad::Device::parse("cpu:1")};
+}
+
+}  // namespace op_tests

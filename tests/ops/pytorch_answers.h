@@ -1,0 +1,32 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ops/op_table.h"
+
+namespace op_tests {
+
+struct Result {
+  std::vector<Tensor> outputs;
+  /// One for each input that is differentiated.
+  std::vector<Tensor> gradients;
+};
+
+/// Reads one op's part of the fixture, whose layout tests/fixtures/make_ops.py describes.
+class PyTorchAnswers {
+ public:
+  explicit PyTorchAnswers(const std::string& op);
+
+  /// Answers come in the order of the cases and their variants. None means that PyTorch refuses.
+  std::optional<Result> next(const Variant& variant);
+  bool exhausted() const { return wide_.empty() && narrow_.empty(); }
+
+ private:
+  // Reversed, so that the next number is the last.
+  std::vector<double> wide_;
+  std::vector<double> narrow_;
+};
+
+}  // namespace op_tests
