@@ -45,9 +45,7 @@ class Shape {
   void insert(std::int64_t index, std::int64_t size);
   void erase(std::int64_t index);
 
-  bool operator==(const Shape& other) const {
-    return std::equal(begin(), end(), other.begin(), other.end());
-  }
+  bool operator==(const Shape& other) const { return std::ranges::equal(*this, other); }
 
  private:
   std::size_t position(std::int64_t index) const {

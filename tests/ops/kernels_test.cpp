@@ -94,7 +94,7 @@ TEST(Large, embedding_sums_a_16_bit_gradient_in_float32) {
   });
 }
 
-TEST(Large, topk_and_argmax_match_a_stable_sort) {
+TEST(Large, topk_and_argmax_match_a_sort_that_keeps_ties_in_order) {
   on_every_device_and_thread_count([](sg::Device device) {
     const Tensor x = sg::randint(0, 500, {9, 2100}, {.dtype = sg::float32, .device = device});
     const Tensor best = sg::topk(x, 20).indices;
@@ -103,7 +103,7 @@ TEST(Large, topk_and_argmax_match_a_stable_sort) {
       const std::vector<float> values = x[row].to_vector<float>();
       Integers order(values.size());
       std::iota(order.begin(), order.end(), 0);
-      std::ranges::stable_sort(order, std::greater(), [&](std::int64_t i) { return values[i]; });
+      std::ranges::sort(order, {}, [&](std::int64_t i) { return std::pair(-values[i], i); });
       order.resize(20);
       EXPECT_EQ(best[row].to_vector<std::int64_t>(), order);
       EXPECT_EQ(first[row].item<std::int64_t>(), order[0]);
