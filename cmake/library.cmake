@@ -46,7 +46,11 @@ endif()
 
 # Kernels are optimised in every build type. They ignore errno and floating-point traps, which
 # lets square roots and selects vectorise and changes no result; integer overflow wraps.
+set(kernel_optimisation -O3)
+if(SHARDGRAD_SANITIZE)
+  set(kernel_optimisation -O1)
+endif()
 list(FILTER sources INCLUDE REGEX "/kernels/cpu/[^/]+$")
 set_property(SOURCE ${sources} PROPERTY COMPILE_OPTIONS
-  $<IF:$<BOOL:${SHARDGRAD_SANITIZE}>,-O1,-O3> -fno-math-errno -fno-trapping-math -ffp-contract=fast
+  ${kernel_optimisation} -fno-math-errno -fno-trapping-math -ffp-contract=fast
   -fwrapv)

@@ -20,8 +20,8 @@ struct BiasCorrection {
 template <class T>
 void update(const Adam& kernel, const Adam::Slot& slot, BiasCorrection correction,
             std::int64_t first, std::int64_t n) {
-  std::array<T, block> value_buffer;  // NOLINT(*-member-init)
-  std::array<T, block> grad_buffer;   // NOLINT(*-member-init)
+  std::array<T, block> value_buffer;
+  std::array<T, block> grad_buffer;
   T* value = load(Strand(slot.value) + first, n, value_buffer.data());
   const T* grad = load(Strand(slot.grad) + first, n, grad_buffer.data());
   T* mean = slot.mean.data<T>() + first;

@@ -104,7 +104,7 @@ class Tiles {
   }
 
   void forward_tile() {
-    PerQuery<T> peaks;  // NOLINT(*-member-init)
+    PerQuery<T> peaks;
     PerQuery<T> sums{};
     peaks.fill(
         std::numeric_limits<T>::lowest());  // finite, so that a masked row gives 0 and not NaN
@@ -201,7 +201,7 @@ class Tiles {
     T* scores = scores_.get();
     if (problem_.mask.defined()) {
       const Head mask(problem_.mask, batch_, head_);
-      std::array<T, tile_keys> buffer;  // NOLINT(*-member-init)
+      std::array<T, tile_keys> buffer;
       for (std::int64_t q = 0; q < rows_; ++q) {
         const T* added =
             load(mask.row(first_query_ + q) + first * mask.start.stride, count, buffer.data());
@@ -217,7 +217,7 @@ class Tiles {
   void draw_dropout(std::int64_t first, std::int64_t count) {
     const auto keep = static_cast<float>(1 - problem_.dropout);
     const auto boost = static_cast<T>(1 / (1 - problem_.dropout));
-    std::array<float, tile_keys> draws;  // NOLINT(*-member-init)
+    std::array<float, tile_keys> draws;
     std::fill_n(dropout_.get(), count * lanes, 0);
     for (std::int64_t q = 0; q < rows_; ++q) {
       const std::int64_t element = (number_of_first_query() + q) * keys_ + first;

@@ -34,8 +34,8 @@ void combine(Combination how, DType dtype, std::span<const std::span<std::byte>>
   };
   const std::int64_t count = std::ssize(out) / element_size(dtype);
   with_compute_type(dtype, [&]<class T>() {
-    alignas(64) std::array<T, block> buffer;  // NOLINT(*-member-init)
-    alignas(64) std::array<T, block> totals;  // NOLINT(*-member-init)
+    alignas(64) std::array<T, block> buffer;
+    alignas(64) std::array<T, block> totals;
     T* total = totals.data();
     for (std::int64_t first = 0; first < count; first += block) {
       const std::int64_t n = std::min(block, count - first);

@@ -58,7 +58,7 @@ void run(const ScatterAdd& kernel) {
   with_compute_type(out.dtype, [&]<class T>() {
     for_each_run(kernel.op, kernel.index, kernel.out.size(1),
                  [&](auto listed, auto indexed, auto n) {
-                   std::array<T, block> buffer;  // NOLINT(*-member-init)
+                   std::array<T, block> buffer;
                    store(load(source + listed, n, buffer.data()), n, out + indexed, true);
                  });
   });

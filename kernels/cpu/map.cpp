@@ -105,7 +105,7 @@ void map_range(const Map& kernel, const Loops& loops, std::int64_t begin, std::i
   const RunFunction<T> function =
       std::visit([]<class F>(F) { return &apply<T, F>; }, kernel.function);
   const std::span inputs(kernel.inputs);
-  alignas(64) PerOperand<std::array<T, block>> buffers;  // NOLINT(*-member-init)
+  alignas(64) PerOperand<std::array<T, block>> buffers;
   PerOperand<const T*> values{};
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     if (inputs[i].array != nullptr) continue;

@@ -33,7 +33,7 @@ std::int64_t draw_words(detail::RandomKey key, std::int64_t n, Words& words) {
 
 /// Box and Muller's transform: each pair of words gives a pair of normal numbers.
 void draw_normal(detail::RandomKey key, std::int64_t n, float* out) {
-  Words words;  // NOLINT(*-member-init)
+  Words words;
   const std::int64_t skip = draw_words(key, n, words);
   for (std::int64_t pair = skip / 2 * 2; pair < skip + n; pair += 2) {
     const float radius = std::sqrt(-2 * std::log(1 - unit_interval(words[pair])));
@@ -45,8 +45,8 @@ void draw_normal(detail::RandomKey key, std::int64_t n, float* out) {
 }
 
 void draw_integers(const Random& kernel, detail::RandomKey key, std::int64_t n, Strand out) {
-  Words words;                             // NOLINT(*-member-init)
-  std::array<std::int64_t, block> values;  // NOLINT(*-member-init)
+  Words words;
+  std::array<std::int64_t, block> values;
   const std::int64_t skip = draw_words(key, n, words);
   const auto range = static_cast<std::uint64_t>(kernel.b - kernel.a);
   for (std::int64_t i = 0; i < n; ++i) {
@@ -57,7 +57,7 @@ void draw_integers(const Random& kernel, detail::RandomKey key, std::int64_t n, 
 }
 
 void draw_reals(const Random& kernel, detail::RandomKey key, std::int64_t n, Strand out) {
-  std::array<float, block> buffer;  // NOLINT(*-member-init)
+  std::array<float, block> buffer;
   float* values = buffer.data();
   const bool normal = kernel.distribution == Distribution::normal;
   normal ? draw_normal(key, n, values) : draw_uniform(key, n, values);
@@ -74,7 +74,7 @@ void draw_reals(const Random& kernel, detail::RandomKey key, std::int64_t n, Str
 }  // namespace
 
 void draw_uniform(detail::RandomKey key, std::int64_t n, float* out) {
-  Words words;  // NOLINT(*-member-init)
+  Words words;
   for (std::int64_t first = 0; first < n; first += block) {
     const std::int64_t count = std::min(block, n - first);
     const std::uint32_t* bits =

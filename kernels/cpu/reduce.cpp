@@ -24,8 +24,8 @@ void sum_chunks(const Array& x, std::int64_t chunk, std::int64_t chunks, const S
   const Strand target(out.array);
   const std::int64_t cost = std::min(n, chunk) * std::min(inner, block);
   parallel_for(x.size(0) * chunks * columns, cost, [&](std::int64_t begin, std::int64_t end) {
-    alignas(64) std::array<T, block> buffer;  // NOLINT(*-member-init)
-    alignas(64) std::array<T, block> totals;  // NOLINT(*-member-init)
+    alignas(64) std::array<T, block> buffer;
+    alignas(64) std::array<T, block> totals;
     T* total = totals.data();
     for (std::int64_t task = begin; task < end; ++task) {
       const std::int64_t row = task / columns;
@@ -96,7 +96,7 @@ void run(const SumOfSquares& kernel) {
   parallel_for_blocks(
       std::ssize(kernel.arrays), block, length, [&](auto item, auto first, auto n, auto number) {
         const auto add_up = [&]<class T>() {
-          alignas(64) std::array<T, block> buffer;  // NOLINT(*-member-init)
+          alignas(64) std::array<T, block> buffer;
           const T* values = load(Strand(kernel.arrays[item]) + first, n, buffer.data());
           partial[number] = simd_sum<T>(n, [=](std::int64_t i) { return values[i] * values[i]; });
         };

@@ -69,7 +69,7 @@ template <class T, class Combine, class Term>
 T simd_reduce(std::int64_t n, T identity, const Combine& combine, const Term& term) {
   return vectorised<T>([=](auto /*width*/) {
     constexpr std::int64_t lanes = 32;
-    std::array<T, lanes> partial;  // NOLINT(*-member-init)
+    std::array<T, lanes> partial;
     partial.fill(identity);
     std::int64_t first = 0;
     for (; first + lanes <= n; first += lanes) {
