@@ -65,7 +65,7 @@ struct Matmul {
   const Array& a;
   const Array& b;
   const Sink& out;
-  const Array& bias;  // optional, one value per column
+  const Array& bias;  // optional, one value per column; only if `out` is overwritten
 };
 
 /// out[o, j, i] = source[o, index[o, j, i], i]. The index is int64 and may be expanded.

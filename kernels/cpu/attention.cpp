@@ -30,12 +30,27 @@ struct Head {
   Strand row(std::int64_t index) const { return start + index * row_stride; }
   template <class T>
   void read(std::int64_t first, std::int64_t count, T* to) const {
+    if (const T* from = row(first).direct_or<T>(nullptr))
+      return copy_rows(from, row_stride, to, width, count);
     for (std::int64_t i = 0; i < count; ++i) copy_in(row(first + i), width, to + i * width);
   }
   template <class T>
   void write(std::int64_t first, std::int64_t count, const T* from) const {
+    if (T* to = row(first).direct_or<T>(nullptr))
+      return copy_rows(from, width, to, row_stride, count);
     for (std::int64_t i = 0; i < count; ++i)
       copy_out(from + i * width, width, row(first + i), false);
+  }
+  /// A head's rows are short and far apart, so one tight loop, whose cache misses overlap, pays.
+  template <class T>
+  void copy_rows(const T* from, std::int64_t from_stride, T* to, std::int64_t to_stride,
+                 std::int64_t count) const {
+    vectorised<T>([=, n = width](auto /*width*/) {
+      for (std::int64_t i = 0; i < count; ++i) {
+#pragma omp simd
+        for (std::int64_t j = 0; j < n; ++j) to[i * to_stride + j] = from[i * from_stride + j];
+      }
+    });
   }
 
   Strand start;
@@ -175,15 +190,15 @@ class Tiles {
   // The three products: tile = by_key by_lane; by_query += tileᵀ by_key; by_key += tile by_query.
   static void project(const T* by_key, std::int64_t keys, std::int64_t n, const T* by_lane,
                       T* tile) {
-    TileProduct<T>{keys, lanes, n, by_key, n, 1, by_lane, tile, false}.run();
+    TileProduct<T>{keys, lanes, n, by_key, n, 1, by_lane, tile, nullptr}.run();
   }
   void mix_into_queries(const T* tile, std::int64_t keys, const T* by_key, std::int64_t n,
                         T* by_query) const {
-    TileProduct<T>{rows_, n, keys, tile, 1, lanes, by_key, by_query, true}.run();
+    TileProduct<T>{rows_, n, keys, tile, 1, lanes, by_key, by_query, by_query}.run();
   }
   void mix_into_keys(const T* tile, std::int64_t keys, const T* by_query, std::int64_t n,
                      T* by_key) const {
-    TileProduct<T>{keys, n, rows_, tile, lanes, 1, by_query, by_key, true}.run();
+    TileProduct<T>{keys, n, rows_, tile, lanes, 1, by_query, by_key, by_key}.run();
   }
 
   /// Reads this tile's rows times `factor`, both as they are and transposed. Spare lanes are 0.
@@ -192,9 +207,7 @@ class Tiles {
     Head(array, batch_, head_).read(first_query_, rows_, by_query);
     std::fill(by_query + rows_ * n, by_query + lanes * n, 0);
     if (factor != 1) scale(by_query, rows_ * n, factor);
-    for (std::int64_t i = 0; i < n; ++i) {
-      for (std::int64_t q = 0; q < lanes; ++q) by_lane[i * lanes + q] = by_query[q * n + i];
-    }
+    transpose_rows<lanes>(by_query, n, lanes, n, by_lane);
   }
 
   void apply_masks(std::int64_t first, std::int64_t count) {

@@ -1,7 +1,6 @@
+#include "shardgrad/kernels/cpu/blocked_matmul.h"
 #include "shardgrad/kernels/cpu/onednn.h"
 #include "shardgrad/kernels/cpu/parallel.h"
-#include "shardgrad/kernels/cpu/rows.h"
-#include "shardgrad/kernels/cpu/tile_product.h"
 #include "shardgrad/kernels/launch.h"
 
 namespace shardgrad::kernels::cpu {
@@ -22,28 +21,6 @@ Array dense(const Array& x, DType dtype) {
   strides[-1] = 1;
   if (rows == 1) strides[-2] = columns;
   return x.as_strided(x.shape(), strides);
-}
-
-template <class T>
-void multiply_by_tiles(const Array& a, const Array& b, const Sink& out) {
-  const Array packed = contiguous(b);
-  const std::int64_t columns = b.size(1);
-  parallel_for(a.size(0), b.numel(), [&](std::int64_t begin, std::int64_t end) {
-    TileProduct<T>{
-        end - begin,   columns,     a.size(1),        a.data<T>() + begin * a.stride(0),
-        a.stride(0),   a.stride(1), packed.data<T>(), out.array.data<T>() + begin * columns,
-        out.accumulate}
-        .run();
-  });
-}
-
-void multiply(const Array& a, const Array& b, const Sink& out, const Array& bias) {
-  if (onednn_multiplies(a.dtype())) {
-    onednn_matmul(a, b, out, bias);
-    return;
-  }
-  with_compute_type(a.dtype(), [&]<class T>() { multiply_by_tiles<T>(a, b, out); });
-  if (bias.defined()) write(bias, {out.array, true});
 }
 
 }  // namespace
@@ -67,6 +44,7 @@ void run(const Matmul& kernel) {
   const bool direct = result.dtype() == dtype || result.dtype() == wide;
   const Sink out = direct ? Sink{result.view(result.shape()), kernel.out.accumulate}
                           : Sink{Array(result.shape(), wide, result.device())};
+  const auto multiply = onednn_multiplies(dtype) ? onednn_matmul : blocked_matmul;
   if (batched) {
     parallel_for(a.size(0), a.size(1) * a.size(2) * b.size(2) / 16,
                  [&](std::int64_t begin, std::int64_t end) {

@@ -7,6 +7,8 @@
 #include <oneapi/dnnl/dnnl.hpp>
 #include <unordered_map>
 
+#include "shardgrad/kernels/cpu/simd.h"
+
 namespace shardgrad::kernels::cpu {
 namespace {
 
@@ -102,7 +104,7 @@ bool onednn_multiplies(DType dtype) {
   constexpr unsigned level = dnnl_cpu_isa_avx512_core_bf16;
   if (dtype == bfloat16) return (dnnl_get_effective_cpu_isa() & level) == level;
 #endif
-  return dtype == float32;
+  return dtype == float32 && isa() == Isa::avx512;
 }
 
 void onednn_matmul(const Array& a, const Array& b, const Sink& out, const Array& bias) {

@@ -4,7 +4,8 @@
 
 namespace shardgrad::kernels::cpu {
 
-/// Whether oneDNN multiplies this type with this CPU's own instructions.
+/// Whether oneDNN is the best for this type on this CPU. Below AVX-512, version 2 has no kernels
+/// for small shapes and none for bfloat16, and `blocked_matmul` is the faster.
 bool onednn_multiplies(DType dtype);
 
 /// One product of matrices that are not empty, each with a unit stride along rows or columns.

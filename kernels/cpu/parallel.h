@@ -9,6 +9,9 @@ namespace shardgrad::kernels::cpu {
 /// Waking the other threads costs about as much as this many simple operations on elements.
 inline constexpr std::int64_t parallel_threshold = 16384;
 
+/// 1 inside a parallel loop.
+int available_threads();
+
 void split_among_threads(std::int64_t count,
                          const std::function<void(std::int64_t, std::int64_t)>& body);
 

@@ -9,7 +9,7 @@ namespace shardgrad::kernels::cpu {
 using detail::convert;
 
 template <class T>
-void copy_in(Strand from, std::int64_t n, T* to) {
+void copy_in(const Strand& from, std::int64_t n, T* to) {
   detail::with_type(from.dtype, [&]<class Stored>() {
     // GCC vectorises loads of bytes but not of bools.
     using Source = std::conditional_t<std::is_same_v<Stored, bool>, std::uint8_t, Stored>;
@@ -27,7 +27,7 @@ void copy_in(Strand from, std::int64_t n, T* to) {
 }
 
 template <class T>
-void copy_out(const T* from, std::int64_t n, Strand to, bool accumulate) {
+void copy_out(const T* from, std::int64_t n, const Strand& to, bool accumulate) {
   detail::with_type(to.dtype, [&]<class Stored>() {
     auto* target = reinterpret_cast<Stored*>(to.data);
     const auto add = [](T value, Stored& element) {
@@ -47,11 +47,11 @@ void copy_out(const T* from, std::int64_t n, Strand to, bool accumulate) {
   });
 }
 
-template void copy_in(Strand, std::int64_t, float*);
-template void copy_in(Strand, std::int64_t, double*);
-template void copy_in(Strand, std::int64_t, std::int64_t*);
-template void copy_out(const float*, std::int64_t, Strand, bool);
-template void copy_out(const double*, std::int64_t, Strand, bool);
-template void copy_out(const std::int64_t*, std::int64_t, Strand, bool);
+template void copy_in(const Strand&, std::int64_t, float*);
+template void copy_in(const Strand&, std::int64_t, double*);
+template void copy_in(const Strand&, std::int64_t, std::int64_t*);
+template void copy_out(const float*, std::int64_t, const Strand&, bool);
+template void copy_out(const double*, std::int64_t, const Strand&, bool);
+template void copy_out(const std::int64_t*, std::int64_t, const Strand&, bool);
 
 }  // namespace shardgrad::kernels::cpu

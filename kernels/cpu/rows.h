@@ -39,13 +39,13 @@ struct Strand {
 
 /// T is float, double or int64.
 template <class T>
-void copy_in(Strand from, std::int64_t n, T* to);
+void copy_in(const Strand& from, std::int64_t n, T* to);
 template <class T>
-void copy_out(const T* from, std::int64_t n, Strand to, bool accumulate);
+void copy_out(const T* from, std::int64_t n, const Strand& to, bool accumulate);
 
 /// The values of a strand, converted into `buffer` only if they must be.
 template <class T>
-T* load(Strand from, std::int64_t n, T* buffer) {
+T* load(const Strand& from, std::int64_t n, T* buffer) {
   T* values = from.direct_or(buffer);
   if (values == buffer) copy_in(from, n, buffer);
   return values;
@@ -53,7 +53,7 @@ T* load(Strand from, std::int64_t n, T* buffer) {
 
 /// Does nothing if the values were computed in place.
 template <class T>
-void store(const T* values, std::int64_t n, Strand to, bool accumulate = false) {
+void store(const T* values, std::int64_t n, const Strand& to, bool accumulate = false) {
   if (accumulate || to.direct_or<T>(nullptr) != values) copy_out(values, n, to, accumulate);
 }
 

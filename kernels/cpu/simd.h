@@ -56,8 +56,9 @@ auto vectorised(const Body& body) {
 
 /// Calls `body(i)` for each i in [0, n). No iteration may depend on another.
 template <class T, class Body>
-void simd_for(std::int64_t n, const Body& body) {
-  vectorised<T>([=](auto /*width*/) {
+void simd_for(std::int64_t n, const Body& shared) {
+  vectorised<T>([n, &shared](auto /*width*/) {
+    const Body body = shared;
 #pragma omp simd
     for (std::int64_t i = 0; i < n; ++i) body(i);
   });
@@ -66,8 +67,9 @@ void simd_for(std::int64_t n, const Body& body) {
 /// Folds `term(i)` into 32 independent lanes, which hides the latency of `combine` and fixes the
 /// order of a sum whatever the vector width.
 template <class T, class Combine, class Term>
-T simd_reduce(std::int64_t n, T identity, const Combine& combine, const Term& term) {
-  return vectorised<T>([=](auto /*width*/) {
+T simd_reduce(std::int64_t n, T identity, const Combine& combine, const Term& shared) {
+  return vectorised<T>([=, &shared](auto /*width*/) {
+    const Term term = shared;
     constexpr std::int64_t lanes = 32;
     std::array<T, lanes> partial;
     partial.fill(identity);

@@ -37,9 +37,11 @@ Isa detect_isa() {
   return Isa::baseline;
 }
 
+int available_threads() { return omp_in_parallel() != 0 ? 1 : omp_get_max_threads(); }
+
 void split_among_threads(std::int64_t count,
                          const std::function<void(std::int64_t, std::int64_t)>& body) {
-  if (omp_get_max_threads() == 1 || omp_in_parallel() != 0) {
+  if (available_threads() == 1) {
     body(0, count);
     return;
   }
