@@ -12,7 +12,7 @@ Anomaly find_anomaly(const Array& array) {
     const Array count({}, int64, array.device());
     kernels::map(comparison, {array, other}, matches);
     kernels::sum_into(matches, {count});
-    return *count.data<std::int64_t>() > 0;
+    return *kernels::move_to(count, cpu).data<std::int64_t>() > 0;
   };
   constexpr double infinity = kernels::math::infinity<double>;
   if (any(kernels::functor::NotEqual{}, array)) return Anomaly::nan;

@@ -33,7 +33,8 @@ void Tensor::read(std::span<std::byte> into, DType dtype) const {
   check(std::ssize(into) == numel() * element_size(dtype), "item: needs one element, got shape {}",
         shape());
   if (into.empty()) return;
-  const Array dense = kernels::contiguous(kernels::cast(detail::array_of(*this), dtype));
+  const Array dense =
+      kernels::contiguous(kernels::cast(kernels::move_to(detail::array_of(*this), cpu), dtype));
   std::memcpy(into.data(), dense.bytes().data(), into.size());
 }
 

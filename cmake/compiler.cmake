@@ -13,15 +13,20 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 
 # Options structs are filled with designated initialisers, which leave fields out on purpose.
-add_compile_options(-Wall -Wextra -Wpedantic -Wno-missing-field-initializers
-                    $<$<BOOL:${SHARDGRAD_WERROR}>:-Werror>)
+set(warnings -Wall -Wextra -Wpedantic -Wno-missing-field-initializers)
+if(SHARDGRAD_WERROR)
+  list(APPEND warnings -Werror)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings>")
+endif()
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${warnings}>")
 
 # -O3 pays only in the kernels, which ask for it, and doubles the compile time elsewhere.
 string(REPLACE "-O3" "-O2" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
 
 if(SHARDGRAD_SANITIZE)
-  add_compile_options(-fsanitize=${SHARDGRAD_SANITIZE} -fno-sanitize-recover=all
-                      -fno-omit-frame-pointer)
+  foreach(flag -fsanitize=${SHARDGRAD_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+    add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${flag}>")
+  endforeach()
   add_link_options(-fsanitize=${SHARDGRAD_SANITIZE})
   if(SHARDGRAD_SANITIZE MATCHES address)
     add_compile_definitions(SHARDGRAD_ASAN)

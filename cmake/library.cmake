@@ -3,7 +3,8 @@ set(SHARDGRAD_FOLDERS core kernels autograd nn optim distributed)
 
 # What users can include. Every other header is internal.
 set(SHARDGRAD_PUBLIC_HEADERS
-  core/device.h core/dtype.h core/error.h core/memory.h core/scalar.h core/scoped.h core/shape.h
+  core/cuda.h core/device.h core/dtype.h core/error.h core/memory.h core/scalar.h core/scoped.h
+  core/shape.h
   kernels/threads.h
   autograd/checkpoint.h autograd/engine.h autograd/gradcheck.h autograd/hooks.h autograd/modes.h
   autograd/op.h autograd/serialize.h autograd/tensor.h
@@ -31,15 +32,40 @@ list(TRANSFORM SHARDGRAD_PUBLIC_HEADERS REPLACE "(.+)" "#include \"shardgrad/\\1
 string(JOIN "" includes ${includes})
 file(CONFIGURE OUTPUT ${include_root}/shardgrad/shardgrad.h CONTENT "#pragma once\n\n${includes}")
 
-add_library(shardgrad STATIC ${sources})
-add_library(shardgrad::shardgrad ALIAS shardgrad)
-target_compile_features(shardgrad PUBLIC cxx_std_20)
-target_include_directories(shardgrad PUBLIC $<BUILD_INTERFACE:${include_root}>)
-target_link_libraries(shardgrad PRIVATE
+add_library(shardgrad_headers INTERFACE)
+target_compile_features(shardgrad_headers INTERFACE cxx_std_20)
+target_include_directories(shardgrad_headers INTERFACE $<BUILD_INTERFACE:${include_root}>)
+
+# All host code. The simulator in tests/ links the same objects to kernels of its own making.
+if(NOT SHARDGRAD_WITH_CUDA)
+  list(FILTER sources EXCLUDE REGEX "/(core|kernels|distributed)/cuda/[^/]+$")
+endif()
+add_library(shardgrad_host OBJECT ${sources})
+target_link_libraries(shardgrad_host PUBLIC shardgrad_headers)
+target_link_libraries(shardgrad_host PRIVATE
   fmt::fmt nlohmann_json::nlohmann_json OneDNN::OneDNN OpenMP::OpenMP_CXX Threads::Threads)
 
+add_library(shardgrad STATIC)
+add_library(shardgrad::shardgrad ALIAS shardgrad)
+target_link_libraries(shardgrad PUBLIC shardgrad_headers PRIVATE shardgrad_host)
+
+if(SHARDGRAD_WITH_CUDA)
+  # Internal headers depend on it, so tests that include them must agree.
+  target_compile_definitions(shardgrad_headers INTERFACE SHARDGRAD_WITH_CUDA)
+  target_include_directories(shardgrad_host SYSTEM PRIVATE
+    ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})
+  target_link_libraries(shardgrad_host PRIVATE ${CMAKE_DL_LIBS})
+  set_property(SOURCE ${PROJECT_SOURCE_DIR}/core/cuda/vendor_library.cpp PROPERTY
+    COMPILE_DEFINITIONS SHARDGRAD_CUDA_LIBRARY_DIR="${CUDAToolkit_LIBRARY_DIR}")
+
+  file(GLOB SHARDGRAD_CUDA_KERNELS CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/kernels/cuda/*.cu)
+  target_sources(shardgrad PRIVATE ${SHARDGRAD_CUDA_KERNELS})
+  target_compile_options(shardgrad PRIVATE --expt-relaxed-constexpr -Xptxas=--warn-on-spills)
+  target_link_libraries(shardgrad PRIVATE fmt::fmt CUDA::cudart_static)
+endif()
+
 if(MPI_CXX_FOUND)
-  target_link_libraries(shardgrad PRIVATE MPI::MPI_CXX)
+  target_link_libraries(shardgrad_host PRIVATE MPI::MPI_CXX)
   set_property(SOURCE ${PROJECT_SOURCE_DIR}/distributed/backends/mpi.cpp
                PROPERTY COMPILE_DEFINITIONS SHARDGRAD_WITH_MPI)
 endif()

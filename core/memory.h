@@ -9,9 +9,9 @@ namespace shardgrad {
 /// Tensor memory that the calling rank allocated on one device.
 struct MemoryStats {
   std::int64_t live_bytes = 0;
-  std::int64_t peak_bytes = 0;      ///< the highest `live_bytes` since the last reset
-  std::int64_t reserved_bytes = 0;  ///< address space taken from the system, live or cached
-  std::int64_t system_allocations = 0;
+  std::int64_t peak_bytes = 0;          ///< the highest `live_bytes` since the last reset
+  std::int64_t reserved_bytes = 0;      ///< live or cached; on a GPU, by the whole process
+  std::int64_t system_allocations = 0;  ///< on the CPU
 };
 
 MemoryStats memory_stats(Device device = cpu);

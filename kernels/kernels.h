@@ -22,6 +22,9 @@ struct Sink {
   bool accumulate = false;
 };
 
+/// For optional arguments.
+inline const Sink none;
+
 /// An input of `Map`: an array or a number.
 struct Operand {
   Operand(const Array& value) : array(&value) {}
@@ -50,6 +53,12 @@ struct SumOfSquares {
   const Array& total;
 };
 
+/// Multiplies every element by `factor`, a float64 scalar.
+struct Scale {
+  std::span<const Array> arrays;
+  const Array& factor;
+};
+
 /// The places of the k largest or smallest values of each row, best first; the first wins a tie,
 /// and NaN counts as the largest, or with `nan_wins` as the best.
 struct TopK {
@@ -59,13 +68,20 @@ struct TopK {
   bool nan_wins = false;
 };
 
-/// out = a b + bias, for matrices or equal batches of them. `a` and `b` have any strides and one
-/// dtype.
+enum class Epilogue : std::uint8_t { identity, relu, gelu_tanh };
+
+/// out = activation(a b + bias), for matrices or equal batches of them. `a` and `b` have any
+/// strides and one dtype.
 struct Matmul {
   const Array& a;
   const Array& b;
   const Sink& out;
-  const Array& bias;  // optional, one value per column; only if `out` is overwritten
+
+  // The rest is optional and for single matrices: the first three if `out` is overwritten.
+  const Array& bias = none.array;  // one value per column
+  Epilogue activation = Epilogue::identity;
+  const Array& pre_activation = none.array;  // like `out`; with gelu_tanh, for its backward
+  const Sink& a_row_sums = none;             // beside a weight's gradient, that of its bias
 };
 
 /// out[o, j, i] = source[o, index[o, j, i], i]. The index is int64 and may be expanded.
@@ -167,6 +183,7 @@ struct AttentionProblem {
   bool causal;
   double dropout;
   detail::RandomKey random;  // numbered as the elements of the scores
+  bool with_cudnn = false;
 };
 
 /// softmax(scale query keyᵀ + mask) value, without storing the scores.
@@ -189,7 +206,8 @@ struct Adam {
     Array grad;
     Array mean;  // both moments are in the compute type
     Array square;
-    std::int64_t step;  // from 1
+    std::int64_t step;  // from 1, counting those that were skipped
+    Array skipped;      // optional; an int64 scalar that counts them
   };
   std::span<const Slot> slots;
   double lr;
@@ -198,6 +216,8 @@ struct Adam {
   double eps;
   double weight_decay;
   bool decoupled;
+  // Optional; a bool scalar. If it is set, all that happens is that each `skipped` goes up.
+  const Array& skip = none.array;
 };
 
 }  // namespace shardgrad::kernels

@@ -2,8 +2,43 @@
 
 namespace shardgrad::kernels {
 
+namespace {
+
+bool share_memory(Device a, Device b) {
+  return a == b || (a.type == DeviceType::cpu && b.type == DeviceType::cpu);
+}
+
+/// Between contiguous arrays of one dtype and size, at least one of them on a GPU.
+void transfer(const Array& from, const Array& to) {
+  using detail::Gpu;
+  if (to.numel() == 0) return;
+  if (from.device().type == DeviceType::cpu)
+    return Gpu::of(to.device()).upload(from.bytes(), to.bytes().data());
+  if (to.device().type == DeviceType::cpu)
+    return Gpu::of(from.device()).download(from.bytes().data(), to.bytes());
+  Gpu& target = Gpu::of(to.device());
+  Gpu::of(from.device()).copy_to(target, from.bytes(), to.bytes().data());
+}
+
+}  // namespace
+
+void copy(const Array& from, const Array& to) {
+  if (share_memory(from.device(), to.device())) return map(functor::Copy{}, {from}, to);
+  if (from.dtype() == to.dtype() && from.shape() == to.shape() && to.is_contiguous())
+    return transfer(contiguous(from), to);
+  copy(move_to(from, to.device()), to);
+}
+
 void write(const Array& from, const Sink& to) {
-  to.accumulate ? map(functor::Add{}, {to.array, from}, to.array) : copy(from, to.array);
+  if (!to.accumulate) return copy(from, to.array);
+  map(functor::Add{}, {to.array, move_to(from, to.array.device())}, to.array);
+}
+
+Array move_to(const Array& array, Device device) {
+  if (!array.defined() || array.device() == device) return array;
+  Array moved(array.shape(), array.dtype(), device);
+  copy(array, moved);
+  return moved;
 }
 
 Array zeros(const Shape& shape, DType dtype, Device device) {
@@ -58,6 +93,17 @@ void sum_into(const Array& x, const Sink& out) {
     }
   }
   launch(x.device(), Sum{contiguous(x.as_strided(sizes, strides)).view(grouped), out});
+}
+
+void activate(const Matmul& kernel) {
+  const Array& out = kernel.out.array;
+  const Array& sums = kernel.pre_activation.defined() ? kernel.pre_activation : out;
+  if (kernel.activation == Epilogue::relu) map(functor::Relu{}, {sums}, out);
+  if (kernel.activation == Epilogue::gelu_tanh) map(functor::GeluTanh{}, {sums}, out);
+}
+
+void sum_rows_of_a(const Matmul& kernel) {
+  if (kernel.a_row_sums.array.defined()) sum_into(kernel.a.transpose(0, 1), kernel.a_row_sums);
 }
 
 }  // namespace shardgrad::kernels

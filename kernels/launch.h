@@ -1,6 +1,7 @@
 #pragma once
 
 #include "shardgrad/kernels/cpu/cpu.h"
+#include "shardgrad/kernels/cuda/cuda.h"
 #include "shardgrad/kernels/kernels.h"
 
 namespace shardgrad::kernels {
@@ -8,7 +9,9 @@ namespace shardgrad::kernels {
 /// The one place where a kernel meets a back end.
 template <class Kernel>
 void launch(Device device, const Kernel& kernel) {
-  detail::check(device.type == DeviceType::cpu, "no kernels for device {} in this build", device);
+  if constexpr (detail::built_with_cuda) {
+    if (device.type == DeviceType::cuda) return cuda::run(detail::Gpu::of(device), kernel);
+  }
   cpu::run(kernel);
 }
 
@@ -18,8 +21,8 @@ inline void map(functor::Any function, std::initializer_list<Operand> inputs, co
   launch(out.device(), Map{function, inputs, out});
 }
 inline void fill(const Array& out, Scalar value) { map(functor::Copy{}, {value}, out); }
-/// Converts and broadcasts as needed.
-inline void copy(const Array& from, const Array& to) { map(functor::Copy{}, {from}, to); }
+/// Converts, broadcasts and crosses devices as needed.
+void copy(const Array& from, const Array& to);
 void write(const Array& from, const Sink& to);
 
 Array zeros(const Shape& shape, DType dtype, Device device);
@@ -27,10 +30,16 @@ Array zeros(const Shape& shape, DType dtype, Device device);
 Array clone(const Array& array, DType dtype);
 /// These copy only if they must, and pass an undefined array through.
 Array cast(const Array& array, DType dtype);
+Array move_to(const Array& array, Device device);
 Array contiguous(const Array& array);
 Array reshape(const Array& array, const Shape& shape);
 
 /// Sums `x` over the dimensions along which `out` would be broadcast to it.
 void sum_into(const Array& x, const Sink& out);
+
+/// The part of a `Matmul` that a back end did not fuse: `out` holds a b + bias, or
+/// `pre_activation` does if that is defined.
+void activate(const Matmul& kernel);
+void sum_rows_of_a(const Matmul& kernel);
 
 }  // namespace shardgrad::kernels

@@ -4,7 +4,6 @@
 
 #include "shardgrad/autograd/ops/indexing.h"
 #include "shardgrad/autograd/ops/normalization.h"
-#include "shardgrad/autograd/ops/products.h"
 #include "shardgrad/autograd/ops/random.h"
 #include "shardgrad/core/check.h"
 #include "shardgrad/nn/init.h"
@@ -18,7 +17,9 @@ Linear::Linear(std::int64_t in_features, std::int64_t out_features, bool bias)
   for (const Tensor& parameter : parameters()) init::uniform_(parameter, -bound, bound);
 }
 
-Tensor Linear::forward(const Tensor& x) const { return linear(x, weight, bias); }
+Tensor Linear::forward(const Tensor& x, Activation activation) const {
+  return linear(x, weight, bias, activation);
+}
 
 std::string Linear::extra_repr() const {
   return fmt::format("in_features={}, out_features={}, bias={}", weight.size(1), weight.size(0),

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 
+#include "shardgrad/autograd/ops/products.h"
 #include "shardgrad/nn/module.h"
 
 // Names, layouts and default initialisation are PyTorch's, so that its weights load.
@@ -12,7 +13,7 @@ namespace shardgrad::nn {
 class Linear : public Module {
  public:
   Linear(std::int64_t in_features, std::int64_t out_features, bool bias = true);
-  Tensor forward(const Tensor& x) const;
+  Tensor forward(const Tensor& x, Activation activation = Activation::none) const;
   std::string extra_repr() const override;
 
   Tensor& weight;  ///< [out_features, in_features]

@@ -6,10 +6,10 @@ file(GLOB shared_sources CONFIGURE_DEPENDS */*.cpp)
 add_library(sample_support STATIC ${shared_sources})
 target_include_directories(sample_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(sample_support
-  PUBLIC shardgrad fmt::fmt
+  PUBLIC shardgrad_headers fmt::fmt
   PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json ZLIB::ZLIB)
 
 foreach(program train_gpt train_mlp train_transformer)
   add_executable(${program} ${program}.cpp)
-  target_link_libraries(${program} PRIVATE sample_support)
+  target_link_libraries(${program} PRIVATE sample_support shardgrad)
 endforeach()

@@ -4,30 +4,36 @@ include(GoogleTest)
 add_library(test_support STATIC support/checks.cpp support/process.cpp)
 target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(test_support PUBLIC
-  shardgrad fmt::fmt nlohmann_json::nlohmann_json GTest::gmock)
+  shardgrad_headers fmt::fmt nlohmann_json::nlohmann_json GTest::gmock)
 target_compile_definitions(test_support PUBLIC SHARDGRAD_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 target_compile_definitions(test_support PRIVATE
   SHARDGRAD_PROGRAM_DIR="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}"
   SHARDGRAD_MPIEXEC="$<$<BOOL:${MPI_CXX_FOUND}>:${MPIEXEC_EXECUTABLE}>")
 target_compile_options(test_support PRIVATE -O0)
 
+# Idle threads sleep, so that tests running side by side do not spin against each other.
+function(shardgrad_test_program name objects library label prefix)
+  add_executable(${name})
+  target_link_libraries(${name} PRIVATE ${objects} ${library} GTest::gtest_main)
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES TEST_PREFIX "${prefix}"
+    TEST_FILTER "-*.DISABLED_*"
+    PROPERTIES LABELS ${label} TIMEOUT 600 ENVIRONMENT OMP_WAIT_POLICY=passive)
+endfunction()
+
 # One program for each folder. Tests are compiled without optimisation, which is quicker overall.
 function(shardgrad_test_folder folder)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)
-  if(NOT sources)
-    return()
-  endif()
-  add_executable(test_${folder} ${sources})
-  target_link_libraries(test_${folder} PRIVATE test_support GTest::gtest_main)
-  target_compile_options(test_${folder} PRIVATE -O0)
-  set_target_properties(test_${folder} PROPERTIES
-    RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
-  # Idle threads sleep, so that tests running side by side do not spin against each other.
-  gtest_discover_tests(test_${folder} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES TEST_FILTER "-*.DISABLED_*"
-    PROPERTIES LABELS ${folder} TIMEOUT 300 ENVIRONMENT OMP_WAIT_POLICY=passive)
+  add_library(${folder}_tests OBJECT ${sources})
+  target_link_libraries(${folder}_tests PUBLIC test_support)
+  target_compile_options(${folder}_tests PRIVATE -O0)
+  shardgrad_test_program(test_${folder} ${folder}_tests shardgrad ${folder} "")
 endfunction()
 
 foreach(folder IN LISTS SHARDGRAD_FOLDERS ITEMS ops)
+  if(folder STREQUAL kernels)  # they are tested through the ops
+    continue()
+  endif()
   shardgrad_test_folder(${folder})
 endforeach()
 
@@ -35,8 +41,22 @@ if(SHARDGRAD_BUILD_PROGRAMS)
   shardgrad_require(ZLIB zlib1g-dev)
   shardgrad_test_folder(programs)
   add_dependencies(test_programs train_gpt train_mlp train_transformer bench)
-  target_link_libraries(test_programs PRIVATE ZLIB::ZLIB)
+  target_link_libraries(programs_tests PUBLIC ZLIB::ZLIB)
 endif()
 
 set_property(SOURCE core/layering_test.cpp PROPERTY COMPILE_DEFINITIONS
   SHARDGRAD_UMBRELLA_HEADER="${PROJECT_BINARY_DIR}/include/shardgrad/shardgrad.h")
+
+# The simulator: the same host objects, and the same .cu files compiled for the CPU.
+if(SHARDGRAD_WITH_CUDA)
+  add_subdirectory(cuda_sim)
+  add_library(shardgrad_sim STATIC)
+  cuda_sim_kernels(shardgrad_sim ${SHARDGRAD_CUDA_KERNELS})
+  target_link_libraries(shardgrad_sim PUBLIC shardgrad_headers PRIVATE shardgrad_host fmt::fmt)
+  # As objects, and exported: the stand-ins are looked up at run time, like the real libraries.
+  add_library(simulated INTERFACE)
+  target_link_libraries(simulated INTERFACE shardgrad_sim cuda_sim $<TARGET_OBJECTS:cuda_sim>)
+  target_link_options(simulated INTERFACE -rdynamic)
+
+  shardgrad_test_program(sim_ops ops_tests simulated cuda-sim sim.)
+endif()

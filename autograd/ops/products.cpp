@@ -15,13 +15,25 @@ Array folded(const Array& array, bool batched) {
       array, {Shape(array.shape().begin(), array.shape().end() - 1).numel(), array.size(-1)});
 }
 
-void multiply(const Array& a, const Array& b, const kernels::Sink& out, const Array& bias = {}) {
-  kernels::launch(a.device(), kernels::Matmul{a, b, out, bias});
+/// The gradient before the activation. `saved` is ReLU's result or GELU's argument.
+Array through(Activation activation, const Array& grad, const Tensor& saved) {
+  using namespace kernels::functor;
+  if (activation == Activation::none) return grad;
+  Array before(grad.shape(), grad.dtype(), grad.device());
+  kernels::map(activation == Activation::relu ? Any(Gradient<Relu>{}) : Any(Gradient<GeluTanh>{}),
+               {grad, array_of(saved)}, before);
+  return before;
 }
 
-/// a b + bias, or with `transposed` a bᵀ + bias. Either `b` is a matrix, or both are equal batches.
+kernels::Epilogue epilogue(Activation activation) {
+  if (activation == Activation::none) return kernels::Epilogue::identity;
+  return activation == Activation::relu ? kernels::Epilogue::relu : kernels::Epilogue::gelu_tanh;
+}
+
+/// a b, where `b` is a matrix or both are equal batches; or with `transposed`, activation(a bᵀ +
+/// bias).
 Tensor product(const char* name, const Tensor& a, const Tensor& b, const Tensor& bias,
-               bool transposed) {
+               bool transposed, Activation activation = Activation::none) {
   const DType dtype = lowered(a);
   check(dtype == lowered(b), "{}: dtypes differ: {} and {}", name, a.dtype(), b.dtype());
   if (bias.defined()) {
@@ -37,25 +49,41 @@ Tensor product(const char* name, const Tensor& a, const Tensor& b, const Tensor&
   const Array left = folded(kernels::cast(array_of(a), dtype), batched);
   const Array right = kernels::cast(array_of(b), dtype);
   const Array out(shape, dtype, a.device());
-  multiply(left, transposed ? right.transpose(-2, -1) : right, {folded(out, batched)},
-           kernels::contiguous(optional_array(bias)));
+  const bool keeps_argument = activation == Activation::gelu_tanh &&
+                              (op.needs_grad(0) || op.needs_grad(1) || op.needs_grad(2));
+  const Array argument = keeps_argument ? Array(shape, dtype, a.device()) : Array();
+  kernels::launch(
+      a.device(),
+      kernels::Matmul{.a = left,
+                      .b = transposed ? right.transpose(-2, -1) : right,
+                      .out = {folded(out, batched)},
+                      .bias = kernels::contiguous(optional_array(bias)),
+                      .activation = epilogue(activation),
+                      .pre_activation = keeps_argument ? folded(argument, batched) : argument});
   // `b` is saved uncast: it is usually a weight, and a copy would outlive the release of a shard.
-  op.save({op.needs_grad(1) ? wrap(left) : Tensor(), op.needs_grad(0) ? b : Tensor()});
+  op.save({op.needs_grad(1) ? wrap(left) : Tensor(), op.needs_grad(0) ? b : Tensor(),
+           wrap(activation == Activation::relu ? out : argument)});
 
   return op.finish(wrap(out), [=](autograd::Backward& back) {
-    const Array grad = folded(array_of(back.grad()), batched);
+    const Array grad = folded(through(activation, array_of(back.grad()), back.saved(2)), batched);
     if (back.needs_grad(0)) {
       const Array right = kernels::cast(array_of(back.saved(1)), dtype);
       const kernels::Sink sink = grad_sink(back, 0);
-      multiply(grad, transposed ? right : right.transpose(-2, -1),
-               {folded(sink.array, batched), sink.accumulate});
+      kernels::launch(grad.device(),
+                      kernels::Matmul{grad,
+                                      transposed ? right : right.transpose(-2, -1),
+                                      {folded(sink.array, batched), sink.accumulate}});
     }
     if (back.needs_grad(1)) {
       const Array& left = array_of(back.saved(0));
-      multiply((transposed ? grad : left).transpose(-2, -1), transposed ? left : grad,
-               grad_sink(back, 1));
+      kernels::launch(grad.device(),
+                      kernels::Matmul{.a = (transposed ? grad : left).transpose(-2, -1),
+                                      .b = transposed ? left : grad,
+                                      .out = grad_sink(back, 1),
+                                      .a_row_sums = grad_sink(back, 2)});
+    } else if (back.needs_grad(2)) {
+      kernels::sum_into(grad, grad_sink(back, 2));
     }
-    if (back.needs_grad(2)) kernels::sum_into(grad, grad_sink(back, 2));
   });
 }
 
@@ -87,7 +115,8 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
   return as_result(product("matmul", stacked(left), stacked(b), {}, false).view(shape));
 }
 
-Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
+Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias, Activation activation) {
+  if (activation == Activation::gelu_tanh) check_floating("linear", x);
   check(weight.dim() == 2, "linear: the weight must be a matrix, got {}", weight.shape());
   check(x.dim() >= 1 && x.size(-1) == weight.size(1),
         "linear: input {} does not end in the {} features of weight {}", x.shape(), weight.size(1),
@@ -96,7 +125,7 @@ Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
     check(bias.shape() == Shape{weight.size(0)}, "linear: bias {} does not fit weight {}",
           bias.shape(), weight.shape());
   }
-  return product("linear", x, weight, bias, true);
+  return product("linear", x, weight, bias, true, activation);
 }
 
 }  // namespace shardgrad

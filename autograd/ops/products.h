@@ -6,7 +6,12 @@ namespace shardgrad {
 
 /// The product of vectors, matrices or broadcast batches of matrices.
 Tensor matmul(const Tensor& a, const Tensor& b);
-/// x weightᵀ + bias, for `x` [..., in], `weight` [out, in] and an optional `bias` [out].
-Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias = {});
+
+enum class Activation : std::uint8_t { none, relu, gelu_tanh };
+
+/// activation(x weightᵀ + bias), for `x` [..., in], `weight` [out, in] and an optional `bias`
+/// [out].
+Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias = {},
+              Activation activation = Activation::none);
 
 }  // namespace shardgrad

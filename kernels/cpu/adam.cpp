@@ -50,11 +50,17 @@ void update(const Adam& kernel, const Adam::Slot& slot, BiasCorrection correctio
 }  // namespace
 
 void run(const Adam& kernel) {
+  if (kernel.skip.defined() && *kernel.skip.data<bool>()) {
+    for (const Adam::Slot& slot : kernel.slots) ++*slot.skipped.data<std::int64_t>();
+    return;
+  }
   std::vector<BiasCorrection> corrections;
   corrections.reserve(kernel.slots.size());
   for (const Adam::Slot& slot : kernel.slots) {
-    corrections.push_back({kernel.lr / (1 - std::pow(kernel.beta1, slot.step)),
-                           1 / std::sqrt(1 - std::pow(kernel.beta2, slot.step))});
+    const std::int64_t step =
+        slot.step - (slot.skipped.defined() ? *slot.skipped.data<std::int64_t>() : 0);
+    corrections.push_back({kernel.lr / (1 - std::pow(kernel.beta1, step)),
+                           1 / std::sqrt(1 - std::pow(kernel.beta2, step))});
   }
   const auto length = [&](std::int64_t item) { return kernel.slots[item].value.numel(); };
   parallel_for_blocks(

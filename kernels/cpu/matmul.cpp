@@ -23,9 +23,7 @@ Array dense(const Array& x, DType dtype) {
   return x.as_strided(x.shape(), strides);
 }
 
-}  // namespace
-
-void run(const Matmul& kernel) {
+void product_plus_bias(const Matmul& kernel) {
   const Array& result = kernel.out.array;
   if (result.numel() == 0) return;
   if (kernel.a.size(-1) == 0) {
@@ -57,6 +55,15 @@ void run(const Matmul& kernel) {
     multiply(a, b, out, bias);
   }
   if (!direct) write(out.array, kernel.out);
+}
+
+}  // namespace
+
+void run(const Matmul& kernel) {
+  const Sink sums = kernel.pre_activation.defined() ? Sink{kernel.pre_activation} : kernel.out;
+  product_plus_bias({kernel.a, kernel.b, sums, kernel.bias});
+  activate(kernel);
+  sum_rows_of_a(kernel);
 }
 
 }  // namespace shardgrad::kernels::cpu

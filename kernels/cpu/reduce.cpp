@@ -107,6 +107,23 @@ void run(const SumOfSquares& kernel) {
   *kernel.total.data<double>() += std::accumulate(partial.begin(), partial.end(), 0.0);
 }
 
+void run(const Scale& kernel) {
+  const double factor = *kernel.factor.data<double>();
+  if (factor == 1) return;
+  const auto length = [&](std::int64_t item) { return kernel.arrays[item].numel(); };
+  parallel_for_blocks(
+      std::ssize(kernel.arrays), block, length,
+      [&](auto item, auto first, auto n, auto /*number*/) {
+        with_real(kernel.arrays[item].dtype(), [&]<class T>() {
+          alignas(64) std::array<T, block> buffer;
+          const Strand elements = Strand(kernel.arrays[item]) + first;
+          T* values = load(elements, n, buffer.data());
+          simd_for<T>(n, [=, by = static_cast<T>(factor)](std::int64_t i) { values[i] *= by; });
+          store(values, n, elements);
+        });
+      });
+}
+
 void run(const TopK& kernel) {
   const std::int64_t n = kernel.x.size(1);
   const std::int64_t k = kernel.indices.size(1);

@@ -29,7 +29,7 @@ GptBlock::GptBlock(const GptConfig& config)
 sg::Tensor GptBlock::forward(sg::Tensor x) const {
   const sg::Tensor normed = norm1(x);
   x = x + drop(attention(normed, normed, normed, nn::AttentionMasks{.is_causal = true}));
-  return x + drop(down(sg::gelu(up(norm2(x)), "tanh")));
+  return x + drop(down(up(norm2(x), sg::Activation::gelu_tanh)));
 }
 
 Gpt::Gpt(const GptConfig& config)

@@ -1,0 +1,17 @@
+#include "shardgrad/core/cuda.h"
+
+#include "shardgrad/core/cuda/gpu.h"
+
+namespace shardgrad::cuda {
+
+namespace {
+thread_local bool tf32_allowed = false;
+}
+
+int device_count() { return detail::Gpu::count(); }
+std::string get_device_name(Device device) { return detail::Gpu::of(device).properties().name; }
+void synchronize(Device device) { detail::Gpu::of(device).synchronize(); }
+void set_allow_tf32(bool allow) { tf32_allowed = allow; }
+bool allow_tf32() { return tf32_allowed; }
+
+}  // namespace shardgrad::cuda
