@@ -25,7 +25,9 @@ SHARDGRAD_INLINE RandomBlock philox(std::uint64_t key, std::uint64_t counter) {
   auto b = static_cast<std::uint32_t>(counter >> 32U);
   std::uint32_t c = 0;
   std::uint32_t d = 0;
+#ifndef __CUDACC__  // which unrolls by itself
 #pragma GCC unroll 10
+#endif
   for (int round = 0; round < 10; ++round) {
     const std::uint64_t first = std::uint64_t{0xD2511F53U} * a;
     const std::uint64_t second = std::uint64_t{0xCD9E8D57U} * c;

@@ -29,6 +29,9 @@ SHARDGRAD_INLINE double exp(double x) { return std::exp(x); }
 
 /// Results below 2^-124 become 0, which also keeps slow subnormals out of softmax.
 SHARDGRAD_INLINE float exp(float x) {
+#ifdef __CUDA_ARCH__
+  return x < -86.0F ? 0.0F : expf(x);  // a GPU has an instruction for 2^x
+#else
   // exp(x) = 2^n exp(r). Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
   constexpr float shifter = 0x1.8p23F;
   const float capped = x > 89.0F ? 89.0F : x;
@@ -40,6 +43,7 @@ SHARDGRAD_INLINE float exp(float x) {
       polynomial(r, 2.0F, 2.0F, 1.0F, 1.0F / 3, 1.0F / 12, 1.0F / 60, 1.0F / 360, 1.0F / 2520);
   const float result = twice * detail::float_of((detail::bits_of(shifted) + 126U) << 23U);
   return x < -86.0F ? 0.0F : result;
+#endif
 }
 
 SHARDGRAD_INLINE double log(double x) { return std::log(x); }

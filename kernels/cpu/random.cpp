@@ -2,12 +2,12 @@
 
 #include <algorithm>
 #include <array>
-#include <numbers>
 
 #include "shardgrad/kernels/cpu/cpu.h"
 #include "shardgrad/kernels/cpu/parallel.h"
 #include "shardgrad/kernels/cpu/rows.h"
 #include "shardgrad/kernels/cpu/simd.h"
+#include "shardgrad/kernels/distributions.h"
 
 namespace shardgrad::kernels::cpu {
 namespace {
@@ -31,16 +31,13 @@ std::int64_t draw_words(detail::RandomKey key, std::int64_t n, Words& words) {
   return key.offset % 4;
 }
 
-/// Box and Muller's transform: each pair of words gives a pair of normal numbers.
 void draw_normal(detail::RandomKey key, std::int64_t n, float* out) {
   Words words;
   const std::int64_t skip = draw_words(key, n, words);
   for (std::int64_t pair = skip / 2 * 2; pair < skip + n; pair += 2) {
-    const float radius = std::sqrt(-2 * std::log(1 - unit_interval(words[pair])));
-    const float angle = 2 * std::numbers::pi_v<float> * unit_interval(words[pair + 1]);
-    const std::array both{radius * std::cos(angle), radius * std::sin(angle)};
-    if (pair >= skip) out[pair - skip] = both[0];
-    if (pair + 1 < skip + n) out[pair + 1 - skip] = both[1];
+    const NormalPair both = normal_pair(words[pair], words[pair + 1]);
+    if (pair >= skip) out[pair - skip] = both.first;
+    if (pair + 1 < skip + n) out[pair + 1 - skip] = both.second;
   }
 }
 
@@ -48,26 +45,17 @@ void draw_integers(const Random& kernel, detail::RandomKey key, std::int64_t n, 
   Words words;
   std::array<std::int64_t, block> values;
   const std::int64_t skip = draw_words(key, n, words);
-  const auto range = static_cast<std::uint64_t>(kernel.b - kernel.a);
-  for (std::int64_t i = 0; i < n; ++i) {
-    values[i] = static_cast<std::int64_t>(kernel.a) +
-                static_cast<std::int64_t>(words[skip + i] * range >> 32U);
-  }
+  const IntegerDistribution distribution(kernel);
+  for (std::int64_t i = 0; i < n; ++i) values[i] = distribution(words[skip + i]);
   store(values.data(), n, out);
 }
 
 void draw_reals(const Random& kernel, detail::RandomKey key, std::int64_t n, Strand out) {
   std::array<float, block> buffer;
   float* values = buffer.data();
-  const bool normal = kernel.distribution == Distribution::normal;
-  normal ? draw_normal(key, n, values) : draw_uniform(key, n, values);
-  const auto a = static_cast<float>(kernel.a);
-  const auto spread = static_cast<float>(normal ? kernel.b : kernel.b - kernel.a);
-  if (kernel.distribution == Distribution::bernoulli) {
-    simd_for<float>(n, [=](std::int64_t i) { values[i] = values[i] < a ? 1 : 0; });
-  } else {
-    simd_for<float>(n, [=](std::int64_t i) { values[i] = a + spread * values[i]; });
-  }
+  const RealDistribution distribution(kernel);
+  distribution.normal() ? draw_normal(key, n, values) : draw_uniform(key, n, values);
+  simd_for<float>(n, [=](std::int64_t i) { values[i] = distribution(values[i]); });
   store(values, n, out);
 }
 
