@@ -28,6 +28,8 @@ void check_parts(const char* op, const Tensor& whole, const Tensor& part,
         part.dtype());
   check(whole.numel() == part.numel() * group.size(), "{}: {} is not {} times the size of {}", op,
         whole.shape(), group.size(), part.shape());
+  check(whole.device() == part.device(), "{}: tensors are on different devices: {} and {}", op,
+        whole.device(), part.device());
   const std::span all = readable(op, whole).bytes();
   const std::span own = readable(op, part).bytes();
   const bool apart = !std::less()(own.data(), all.data() + all.size()) ||
@@ -38,17 +40,23 @@ void check_parts(const char* op, const Tensor& whole, const Tensor& part,
 
 }  // namespace
 
-bool Work::is_completed() const { return !submitted_ || submitted_->done.reached(); }
+bool Work::is_completed() const {
+  return !submitted_ ||
+         (submitted_->done.reached() && (!submitted_->ticket || submitted_->ticket->finished()));
+}
 
 void Work::wait() {
   if (!submitted_) return;
   submitted_->done.wait();
+  if (submitted_->ticket) submitted_->ticket->join();
   submitted_ = nullptr;
 }
 
 int ProcessGroup::rank() const { return communicator_->rank(); }
 int ProcessGroup::size() const { return communicator_->size(); }
-std::string ProcessGroup::backend() const { return communicator_->backend(); }
+int ProcessGroup::local_rank() const { return communicator_->settings().local_rank; }
+int ProcessGroup::local_size() const { return communicator_->settings().local_size; }
+std::string ProcessGroup::backend(Device device) const { return communicator_->backend(device); }
 CommStats ProcessGroup::stats() const { return communicator_->stats(); }
 
 Work ProcessGroup::all_reduce_async(const Tensor& tensor, ReduceOp op,

@@ -35,7 +35,8 @@ class [[nodiscard]] Work {
   explicit Work(std::shared_ptr<detail::Submitted> submitted) : submitted_(std::move(submitted)) {}
 
   bool is_completed() const;
-  /// Throws if this or an earlier collective of the group failed.
+  /// Throws if this or an earlier collective of the group failed. On a GPU it is the card's later
+  /// work that waits, and the host only until every rank has queued the collective.
   void wait();
 
  private:
@@ -46,8 +47,8 @@ class [[nodiscard]] Work {
 ///
 /// Every rank must call the same collectives in the same order, with equal sizes, dtypes and
 /// labels; otherwise all of them throw and say who did what. Tensors must be contiguous, and
-/// autograd does not see these calls. Sums run in rank order and in at least float32, so every rank
-/// gets the same bits. The `_async` forms go on while the caller computes.
+/// autograd does not see these calls. Outside NCCL, sums run in rank order and in at least float32,
+/// so every rank gets the same bits. The `_async` forms go on while the caller computes.
 class ProcessGroup {
  public:
   explicit ProcessGroup(std::shared_ptr<detail::Communicator> communicator)
@@ -55,8 +56,11 @@ class ProcessGroup {
 
   int rank() const;
   int size() const;
-  /// "threads" or "mpi".
-  std::string backend() const;
+  /// Among the ranks on this machine.
+  int local_rank() const;
+  int local_size() const;
+  /// What carries tensors of this device: "threads", "mpi" or "nccl".
+  std::string backend(Device device = cpu) const;
   CommStats stats() const;
 
   Work all_reduce_async(const Tensor& tensor, ReduceOp op = ReduceOp::sum,

@@ -10,6 +10,7 @@
 #include <set>
 #include <thread>
 
+#include "shardgrad/core/cuda.h"
 #include "shardgrad/core/random.h"
 #include "shardgrad/core/rank.h"
 #include "shardgrad/core/scoped.h"
@@ -53,6 +54,12 @@ int threads_per_rank(const dist::RunOptions& options, int ranks_sharing_cores) {
   return std::max(std::min(CPU_COUNT(&cores) / ranks_sharing_cores, get_num_threads()), 1);
 }
 
+GroupSettings group_settings(const dist::RunOptions& options, int local_rank, int local_size) {
+  const bool nccl =
+      options.backend == dist::Backend::detect || options.backend == dist::Backend::nccl;
+  return {std::chrono::duration<double>(options.timeout_seconds), nccl, local_rank, local_size};
+}
+
 void print_error(const std::exception_ptr& failure) {
   try {
     std::rethrow_exception(failure);
@@ -66,14 +73,13 @@ void print_error(const std::exception_ptr& failure) {
 /// `on_failure` runs while the exception is current, and before the communicator's stream is
 /// joined.
 void run_rank(const Body& body, std::unique_ptr<Transport> transport, int threads,
-              const dist::RunOptions& options, const std::function<void()>& on_failure) {
+              const GroupSettings& settings, const std::function<void()>& on_failure) {
   const Scoped identity(this_rank(), RankIdentity{transport->rank(), transport->size()});
   const int previous_threads = get_num_threads();
   std::shared_ptr<Communicator> communicator;
   try {
     set_num_threads(threads);
-    communicator = std::make_shared<Communicator>(
-        std::move(transport), std::chrono::duration<double>(options.timeout_seconds));
+    communicator = std::make_shared<Communicator>(std::move(transport), settings);
     dist::ProcessGroup world(communicator);
     body(world);
     communicator->leave();
@@ -92,8 +98,9 @@ void run_under_mpi(const Body& body, const dist::RunOptions& options) {
         "this was built with",
         launched_processes().value_or(size), size);
   std::exception_ptr failure;
-  run_rank(body, std::move(job.world), threads_per_rank(options, job.ranks_sharing_cores), options,
-           [&] {
+  run_rank(body, std::move(job.world),
+           threads_per_rank(options, std::max(job.ranks_sharing_cores, 1)),
+           group_settings(options, job.local_rank, job.local_size), [&] {
              failure = std::current_exception();
              if (size == 1) return;
              // Most errors strike every rank alike. Rank 0 gets a head start, so that one message
@@ -110,18 +117,18 @@ class ThreadJob {
   ThreadJob(const Body& body, const dist::RunOptions& options, int ranks)
       : body_(body),
         options_(options),
+        ranks_(ranks),
         threads_(threads_per_rank(options, ranks)),
         hub_(std::make_shared<ThreadHub>(ranks)) {
     for (int rank = 0; rank < ranks; ++rank) running_.insert(rank);
   }
 
   void run() {
-    const int ranks = static_cast<int>(running_.size());
-    if (ranks == 1) {
+    if (ranks_ == 1) {
       serve(0);
     } else {
       std::vector<std::jthread> threads;
-      for (int rank = 0; rank < ranks; ++rank) start(rank, threads);
+      for (int rank = 0; rank < ranks_; ++rank) start(rank, threads);
       supervise();
     }
     if (failure_) std::rethrow_exception(failure_);
@@ -141,7 +148,8 @@ class ThreadJob {
   }
 
   void serve(int rank) {
-    run_rank(body_, hub_->connect(rank), threads_, options_, [&] { record_failure(rank); });
+    run_rank(body_, hub_->connect(rank), threads_, group_settings(options_, rank, ranks_),
+             [&] { record_failure(rank); });
     record_end(rank);
   }
 
@@ -172,6 +180,7 @@ class ThreadJob {
 
   const Body& body_;
   const dist::RunOptions& options_;
+  int ranks_;
   int threads_;
   std::shared_ptr<ThreadHub> hub_;
   std::mutex mutex_;
@@ -215,7 +224,9 @@ void dist::spawn(const std::function<void(ProcessGroup&)>& body, const RunOption
         "run: RANK and WORLD_SIZE are set, but this build cannot join such a job; use mpirun, or "
         "threads");
 
-  if (options.backend == Backend::mpi || (options.backend == Backend::detect && launched)) {
+  check(options.backend != Backend::nccl || cuda::is_available(),
+        "backend nccl: there is no CUDA device");
+  if (options.backend == Backend::mpi || (options.backend != Backend::threads && launched)) {
     check(launched || ranks == 1, "backend mpi: start {} ranks with mpirun -n {}", ranks, ranks);
     run_under_mpi(body, options);
   } else {

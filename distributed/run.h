@@ -9,12 +9,13 @@
 namespace shardgrad {
 namespace dist {
 
-enum class Backend : std::uint8_t { detect, threads, mpi };
+enum class Backend : std::uint8_t { detect, threads, mpi, nccl };
 
 struct RunOptions {
   /// Ranks to start as threads; by default SHARDGRAD_RANKS, or 1. A launcher overrides it.
   int ranks = 0;
-  /// Detection picks MPI under mpirun or srun, and otherwise threads.
+  /// Detection picks MPI under mpirun or srun and otherwise threads, with NCCL for tensors on a
+  /// GPU. Asking for `threads` or `mpi` sends those through the host, so ranks can share a card.
   Backend backend = Backend::detect;
   /// Compute threads per rank; by default OMP_NUM_THREADS, or a fair share of the cores.
   int threads = 0;

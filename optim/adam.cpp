@@ -22,24 +22,39 @@ void Adam::add_param_group(std::vector<Tensor> params, const AdamOptions& option
               {"weight_decay", options.weight_decay.value_or(decoupled_ ? 0.01 : 0)}}});
 }
 
-void Adam::step() {
+void Adam::step_unless(const Tensor& skip) {
+  skip.device().type == DeviceType::cpu ? Optimizer::step_unless(skip) : update(skip);
+}
+
+void Adam::update(const Tensor& skip) {
   for (std::size_t index = 0; index < group_count(); ++index) {
-    const auto& [params, settings] = param_group(index);
+    const std::map<std::string, double>& settings = param_group(index).settings;
     std::vector<kernels::Adam::Slot> slots;
     std::vector<std::pair<Tensor, Tensor>> updates;
-    for (const Tensor& parameter : params) {
+    // One launch for each run of parameters on one device.
+    const auto flush = [&] {
+      if (slots.empty()) return;
+      const Device device = slots[0].value.device();
+      kernels::launch(
+          device,
+          kernels::Adam{slots, settings.at("lr"), settings.at("beta1"), settings.at("beta2"),
+                        settings.at("eps"), settings.at("weight_decay"), decoupled_,
+                        kernels::move_to(detail::optional_array(skip), device)});
+      slots.clear();
+    };
+    for (const Tensor& parameter : param_group(index).params) {
       const detail::Array& grad = detail::local_grad(parameter);
       if (!grad.defined()) continue;
+      if (!slots.empty() && slots[0].value.device() != parameter.device()) flush();
       State& state = state_of(parameter);
+      if (skip.defined() && !state.skipped.defined())
+        state.skipped = detail::wrap(kernels::zeros({}, int64, parameter.device()));
       updates.emplace_back(parameter, begin_update(parameter));
       slots.push_back({array_of(updates.back().second), grad, array_of(state.slots[0]),
-                       array_of(state.slots[1]), ++state.step});
+                       array_of(state.slots[1]), ++state.step,
+                       detail::optional_array(state.skipped)});
     }
-    if (slots.empty()) continue;
-    kernels::launch(
-        slots[0].value.device(),
-        kernels::Adam{slots, settings.at("lr"), settings.at("beta1"), settings.at("beta2"),
-                      settings.at("eps"), settings.at("weight_decay"), decoupled_});
+    flush();
     for (const auto& [parameter, value] : updates) end_update(parameter, value);
   }
 }

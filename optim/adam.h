@@ -23,12 +23,15 @@ class Adam : public Optimizer {
       : Adam(std::move(params), options, false) {}
 
   void add_param_group(std::vector<Tensor> params, const AdamOptions& options);
-  void step() override;
+  void step() override { update({}); }
 
  protected:
   Adam(std::vector<Tensor> params, const AdamOptions& options, bool decoupled);
 
  private:
+  void step_unless(const Tensor& skip) override;
+  void update(const Tensor& skip);
+
   bool decoupled_;
 };
 

@@ -1,11 +1,11 @@
 #include "shardgrad/optim/grad_scaler.h"
 
-#include <algorithm>
 #include <cmath>
 
 #include "shardgrad/autograd/ops/creation.h"
 #include "shardgrad/autograd/ops/elementwise.h"
 #include "shardgrad/optim/clip.h"
+#include "shardgrad/optim/gradients.h"
 #include "shardgrad/optim/state_reader.h"
 
 namespace shardgrad::optim {
@@ -13,7 +13,9 @@ namespace shardgrad::optim {
 using detail::check;
 
 GradScaler::GradScaler(GradScalerOptions options)
-    : options_(options), scale_(options.enabled ? options.init_scale : 1) {
+    : options_(options),
+      scale_(tensor(options.enabled ? options.init_scale : 1, {.dtype = float64})),
+      good_steps_(tensor(0)) {
   check(std::isfinite(options.init_scale) && options.init_scale > 0 && options.growth_factor > 1 &&
             options.backoff_factor > 0 && options.backoff_factor < 1 && options.growth_interval > 0,
         "GradScaler: needs init_scale > 0, growth_factor > 1, backoff_factor in (0, 1) and "
@@ -22,7 +24,9 @@ GradScaler::GradScaler(GradScalerOptions options)
 }
 
 Tensor GradScaler::scale(const Tensor& loss) const {
-  return options_.enabled ? loss.to(promote_types(loss.dtype(), float32)) * scale_ : loss;
+  if (!options_.enabled) return loss;
+  const DType wide = promote_types(loss.dtype(), float32);
+  return loss.to(wide) * scale_.to(wide).to(loss.device());
 }
 
 void GradScaler::unscale_(Optimizer& optimizer) {
@@ -35,40 +39,40 @@ void GradScaler::unscale_(Optimizer& optimizer) {
     check(!grad.defined() || grad.dtype() != float16,
           "GradScaler: float16 gradients would underflow again; keep the parameters in float32");
   }
-  for (const Tensor& parameter : parameters) {
-    if (const Tensor grad = parameter.grad(); grad.defined()) grad *= 1 / scale_;
-  }
+  detail::scale_gradients(parameters, 1 / scale_);
   // The norm spans all shards, so every rank reaches the same verdict.
-  unscaled_[&optimizer].overflowed = !std::isfinite(grad_norm(parameters).item());
+  unscaled_[&optimizer].overflowed = ~isfinite(grad_norm(parameters));
 }
 
 void GradScaler::step(Optimizer& optimizer) {
-  if (options_.enabled) {
-    if (!unscaled_.contains(&optimizer)) unscale_(optimizer);
-    Progress& progress = unscaled_[&optimizer];
-    check(!std::exchange(progress.stepped, true),
-          "GradScaler: step was called twice without update");
-    skipped_ = progress.overflowed;
-  }
-  if (!skipped_) optimizer.step();
+  if (!options_.enabled) return optimizer.step();
+  if (!unscaled_.contains(&optimizer)) unscale_(optimizer);
+  Progress& progress = unscaled_[&optimizer];
+  check(!std::exchange(progress.stepped, true), "GradScaler: step was called twice without update");
+  skipped_ = progress.overflowed;
+  optimizer.step_unless(skipped_);
 }
 
 void GradScaler::update() {
   if (!options_.enabled) return;
   check(!unscaled_.empty(), "GradScaler: update was called without a step");
-  if (std::ranges::any_of(unscaled_, [](const auto& entry) { return entry.second.overflowed; })) {
-    // Below float16's smallest normal number gradients vanish, and at last 1 / scale overflows.
-    if (scale_ * options_.backoff_factor >= 0x1p-14) scale_ *= options_.backoff_factor;
-    good_steps_ = 0;
-  } else if (++good_steps_ >= options_.growth_interval) {
-    if (scale_ * options_.growth_factor < 0x1p127) scale_ *= options_.growth_factor;
-    good_steps_ = 0;
+  Tensor overflowed;
+  for (const auto& [optimizer, progress] : std::exchange(unscaled_, {})) {
+    overflowed = overflowed.defined() ? overflowed | progress.overflowed.to(overflowed.device())
+                                      : progress.overflowed;
   }
-  unscaled_.clear();
+  const Tensor scale = scale_.to(overflowed.device());
+  const Tensor good_steps = where(overflowed, 0, good_steps_.to(overflowed.device()) + 1);
+  const Tensor grows = good_steps >= options_.growth_interval;
+  const Tensor next = where(overflowed, scale * options_.backoff_factor,
+                            where(grows, scale * options_.growth_factor, scale));
+  // Below float16's smallest normal number gradients vanish, and at last 1 / scale overflows.
+  scale_ = where((overflowed & (next < 0x1p-14)) | (next >= 0x1p127), scale, next);
+  good_steps_ = where(grows, 0, good_steps);
 }
 
 StateDict GradScaler::state_dict() const {
-  return {{"scale", tensor(scale_, {.dtype = float64})}, {"growth_tracker", tensor(good_steps_)}};
+  return {{"scale", scale_.clone()}, {"growth_tracker", good_steps_.clone()}};
 }
 
 void GradScaler::load_state_dict(const StateDict& state) {
@@ -79,8 +83,8 @@ void GradScaler::load_state_dict(const StateDict& state) {
   check(std::isfinite(scale) && scale > 0,
         "load_state_dict: the scaler's scale must be positive, got {}", scale);
   if (!options_.enabled) return;
-  scale_ = scale;
-  good_steps_ = good_steps;
+  scale_ = tensor(scale, {.dtype = float64});
+  good_steps_ = tensor(good_steps);
 }
 
 }  // namespace shardgrad::optim

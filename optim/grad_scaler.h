@@ -32,23 +32,25 @@ class GradScaler {
   void step(Optimizer& optimizer);
   void update();
 
-  double get_scale() const { return scale_; }
+  // On a GPU these two wait for the card; nothing else here does.
+  double get_scale() const { return scale_.item(); }
   /// Whether the latest `step` left the parameters alone because a gradient was not finite.
-  bool skipped() const { return skipped_; }
+  bool skipped() const { return skipped_.defined() && skipped_.item<bool>(); }
 
   StateDict state_dict() const;
   void load_state_dict(const StateDict& state);
 
  private:
   struct Progress {
-    bool overflowed = false;
+    Tensor overflowed;
     bool stepped = false;
   };
 
   GradScalerOptions options_;
-  double scale_;
-  std::int64_t good_steps_ = 0;
-  bool skipped_ = false;
+  // Scalars that follow the gradients to their device.
+  Tensor scale_;
+  Tensor good_steps_;
+  Tensor skipped_;
   std::map<const Optimizer*, Progress> unscaled_;  // since the last update
 };
 

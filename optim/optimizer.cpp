@@ -89,6 +89,10 @@ Optimizer::State& Optimizer::state_of(const Tensor& parameter) {
   return found->second;
 }
 
+void Optimizer::step_unless(const Tensor& skip) {
+  if (!skip.item<bool>()) step();
+}
+
 Tensor Optimizer::begin_update(const Tensor& parameter) {
   const Tensor local = parameter.local();
   if (!needs_master(parameter)) return local.contiguous();
@@ -120,7 +124,11 @@ StateDict Optimizer::state_dict() const {
       dict[state_key(index, "master")] = whole(master->second);
     const auto found = states_.find(&impl_of(all[index]));
     if (found == states_.end()) continue;
-    dict[state_key(index, "step")] = tensor(found->second.step);
+    const Tensor& skipped = found->second.skipped;
+    const std::int64_t steps =
+        found->second.step - (skipped.defined() ? skipped.item<std::int64_t>() : 0);
+    if (steps == 0 && skipped.defined()) continue;
+    dict[state_key(index, "step")] = tensor(steps);
     for (std::size_t slot = 0; slot < slot_names_.size(); ++slot)
       dict[state_key(index, slot_names_[slot])] = whole(found->second.slots[slot]);
   }

@@ -42,11 +42,16 @@ class Optimizer {
   struct State {
     std::int64_t step = 0;
     std::vector<Tensor> slots;
+    /// How many of those steps a GPU skipped, as an int64 scalar; undefined if it had no chance to.
+    Tensor skipped;
   };
 
   /// `slots` name the tensors kept per parameter.
   explicit Optimizer(std::vector<std::string> slots) : slot_names_(std::move(slots)) {}
   void add_group(ParamGroup group);
+  /// For `GradScaler`: `step`, unless the bool scalar `skip` is set. This version reads it on the
+  /// host; the library's optimizers leave it on the GPU.
+  virtual void step_unless(const Tensor& skip);
   /// On first use the slots are zeros shaped like `parameter.local()`, in at least float32.
   State& state_of(const Tensor& parameter);
   /// The contiguous values to update in place of `parameter.local()`. A 16-bit parameter would
@@ -55,6 +60,7 @@ class Optimizer {
   static void end_update(const Tensor& parameter, const Tensor& updated);
 
  private:
+  friend class GradScaler;
   State fresh_state(const Tensor& parameter) const;
 
   std::vector<std::string> slot_names_;

@@ -1,5 +1,6 @@
 #include "shardgrad/optim/sgd.h"
 
+#include "shardgrad/autograd/ops/creation.h"
 #include "shardgrad/autograd/ops/elementwise.h"
 #include "shardgrad/core/check.h"
 
@@ -21,7 +22,11 @@ void SGD::add_param_group(std::vector<Tensor> params, const SGDOptions& options)
               {"nesterov", options.nesterov ? 1 : 0}}});
 }
 
-void SGD::step() {
+void SGD::step_unless(const Tensor& skip) {
+  skip.device().type == DeviceType::cpu ? Optimizer::step_unless(skip) : update(skip);
+}
+
+void SGD::update(const Tensor& skip) {
   for (std::size_t index = 0; index < group_count(); ++index) {
     const auto& [params, settings] = param_group(index);
     const double momentum = settings.at("momentum");
@@ -29,16 +34,29 @@ void SGD::step() {
     for (const Tensor& parameter : params) {
       Tensor direction = parameter.grad();
       if (!direction.defined()) continue;
+      const Tensor skipping = skip.defined() ? skip.to(parameter.device()) : skip;
+      const auto unless_skipped = [&](const Tensor& change, const Operand& otherwise) {
+        return skip.defined() ? where(skipping, otherwise, change) : change;
+      };
       const Tensor value = begin_update(parameter);
       if (weight_decay != 0) direction = direction + weight_decay * value;
       if (momentum != 0) {
         State& state = state_of(parameter);
+        if (skip.defined() && !state.skipped.defined())
+          state.skipped = zeros_like(skipping).to(int64);
         const Tensor& velocity = state.slots[0];
-        velocity.mul_(momentum).add_(direction,
-                                     state.step++ == 0 ? 1 : 1 - settings.at("dampening"));
+        // The first step that counts is not dampened.
+        Tensor push = direction;
+        if (const double dampening = settings.at("dampening"); dampening != 0 && state.step > 0) {
+          push = direction * (1 - dampening);
+          if (state.skipped.defined()) push = where(state.skipped == state.step, direction, push);
+        }
+        velocity.copy_(unless_skipped((momentum * velocity).add_(push), velocity));
+        ++state.step;
+        if (skip.defined()) state.skipped += skipping;
         direction = settings.at("nesterov") != 0 ? direction + momentum * velocity : velocity;
       }
-      end_update(parameter, value.add_(direction, -settings.at("lr")));
+      end_update(parameter, value.add_(unless_skipped(direction, 0), -settings.at("lr")));
     }
   }
 }

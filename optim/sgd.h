@@ -19,7 +19,11 @@ class SGD : public Optimizer {
   explicit SGD(std::vector<Tensor> params, const SGDOptions& options = {});
 
   void add_param_group(std::vector<Tensor> params, const SGDOptions& options);
-  void step() override;
+  void step() override { update({}); }
+
+ private:
+  void step_unless(const Tensor& skip) override;
+  void update(const Tensor& skip);
 };
 
 }  // namespace shardgrad::optim

@@ -10,6 +10,8 @@ target_link_libraries(sample_support
   PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json ZLIB::ZLIB)
 
 foreach(program train_gpt train_mlp train_transformer)
-  add_executable(${program} ${program}.cpp)
-  target_link_libraries(${program} PRIVATE sample_support shardgrad)
+  add_library(${program}_main OBJECT ${program}.cpp)  # the tests link it to the simulator too
+  target_link_libraries(${program}_main PUBLIC sample_support)
+  add_executable(${program})
+  target_link_libraries(${program} PRIVATE ${program}_main shardgrad)
 endforeach()

@@ -43,12 +43,19 @@ void measure(sg::nn::Handle<Model> plain, Workload workload, const Settings& set
   const std::int64_t warmup = std::max<std::int64_t>(2, workload.steps / 10);
   const std::int64_t steps = settings.steps > 0 ? settings.steps : workload.steps;
 
+  const sg::Device device = layout.device_for(world);
+  const auto finish_queued_work = [&] {
+    if (device != sg::cpu) sg::cuda::synchronize(device);
+  };
   std::vector<double> milliseconds;
   for (std::int64_t step = -warmup; step < steps; ++step) {
-    const sg::Tensor inputs = workload.features > 0
-                                  ? sg::randn({workload.targets[0], workload.features})
-                                  : sg::randint(0, workload.classes, workload.targets);
-    const sg::Tensor targets = sg::randint(0, workload.classes, workload.targets);
+    const sg::Tensor inputs =
+        workload.features > 0
+            ? sg::randn({workload.targets[0], workload.features}, {.device = device})
+            : sg::randint(0, workload.classes, workload.targets, {.device = device});
+    const sg::Tensor targets =
+        sg::randint(0, workload.classes, workload.targets, {.device = device});
+    finish_queued_work();
     const auto started = std::chrono::steady_clock::now();
     optimizer.zero_grad();
     {
@@ -56,6 +63,7 @@ void measure(sg::nn::Handle<Model> plain, Workload workload, const Settings& set
       model(inputs, targets).backward();
     }
     optimizer.step();
+    finish_queued_work();
     const std::chrono::duration<double, std::milli> elapsed =
         std::chrono::steady_clock::now() - started;
     if (step >= 0) milliseconds.push_back(elapsed.count());
@@ -70,9 +78,9 @@ void measure(sg::nn::Handle<Model> plain, Workload workload, const Settings& set
       R"({{"workload": "{}", "precision": "{}", "strategy": "{}", "device": "{}", "ranks": {}, "threads": {}, "batch": {}, )"
       R"("steps": {}, "parameters": {}, "step_ms": {:.3f}, "peak_rss_mb": {}}})"
       "\n",
-      settings.workload, layout.precision, layout.strategy_for(world), layout.device, world.size(),
-      sg::get_num_threads(), workload.targets[0], steps, parameters, median(milliseconds),
-      usage.ru_maxrss / 1024);
+      settings.workload, layout.precision, layout.strategy_for(world),
+      device == sg::cpu ? "cpu" : "cuda", world.size(), sg::get_num_threads(), workload.targets[0],
+      steps, parameters, median(milliseconds), usage.ru_maxrss / 1024);
 }
 
 void run(const Settings& settings, const sg::dist::ProcessGroup& world) {
@@ -95,6 +103,7 @@ void run(const Settings& settings, const sg::dist::ProcessGroup& world) {
 
 int main(int argc, char** argv) {
   samples::Settings settings;
+  settings.layout.device = "cpu";  // as in torch_bench.py
   bool compile = false;
   samples::CommandLine flags(
       "Times a training step and prints a line of JSON.",

@@ -127,7 +127,7 @@ void start_mpi() {
   });
 }
 
-int count_ranks_sharing_cores() {
+void survey_machine(MpiJob& job) {
   MPI_Comm machine = MPI_COMM_NULL;
   check_mpi(MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &machine),
             "MPI_Comm_split_type");
@@ -136,8 +136,10 @@ int count_ranks_sharing_cores() {
   std::vector<cpu_set_t> all(size_of(machine));
   check_mpi(MPI_Allgather(&own, sizeof own, MPI_BYTE, all.data(), sizeof own, MPI_BYTE, machine),
             "MPI_Allgather");
+  job.local_rank = rank_in(machine);
+  job.local_size = size_of(machine);
   MPI_Comm_free(&machine);
-  return static_cast<int>(std::ranges::count_if(all, [&](cpu_set_t cores) {
+  job.ranks_sharing_cores = static_cast<int>(std::ranges::count_if(all, [&](cpu_set_t cores) {
     CPU_AND(&cores, &cores, &own);
     return CPU_COUNT(&cores) > 0;
   }));
@@ -147,7 +149,9 @@ int count_ranks_sharing_cores() {
 
 MpiJob join_mpi_job() {
   start_mpi();
-  return {std::make_unique<MpiTransport>(MPI_COMM_WORLD), std::max(count_ranks_sharing_cores(), 1)};
+  MpiJob job{std::make_unique<MpiTransport>(MPI_COMM_WORLD)};
+  survey_machine(job);
+  return job;
 }
 
 void abort_mpi_job() {

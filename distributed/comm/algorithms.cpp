@@ -24,6 +24,23 @@ kernels::cpu::Combination combination(dist::ReduceOp op) {
 
 }  // namespace
 
+void HostAlgorithms::run(const Job& job) {
+  const Signature& signature = job.signature;
+  switch (signature.kind) {
+    case Collective::all_reduce:
+      return all_reduce(job.output, signature.dtype, signature.op);
+    case Collective::all_gather:
+      return all_gather(job.output, job.input);
+    case Collective::reduce_scatter:
+      return reduce_scatter(job.output, job.input, signature.dtype, signature.op);
+    case Collective::broadcast:
+      return broadcast(job.output, signature.source);
+    case Collective::barrier:
+    case Collective::leave:
+      return;  // agreeing on them is all there is to do
+  }
+}
+
 Bytes HostAlgorithms::part(Bytes whole, int rank, std::size_t element) const {
   const std::size_t longest = (whole.size() / element + size_ - 1) / size_ * element;
   return window(whole, rank * longest, longest);

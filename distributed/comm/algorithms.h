@@ -3,9 +3,7 @@
 #include <functional>
 #include <vector>
 
-#include "shardgrad/core/dtype.h"
-#include "shardgrad/distributed/backends/transport.h"
-#include "shardgrad/distributed/process_group.h"
+#include "shardgrad/distributed/comm/job.h"
 
 namespace shardgrad::detail {
 
@@ -17,12 +15,13 @@ class HostAlgorithms {
   HostAlgorithms(int rank, int size, std::function<void(Exchange&)> run)
       : rank_(rank), size_(size), run_(std::move(run)) {}
 
-  void all_reduce(Bytes data, DType dtype, dist::ReduceOp op);
-  void all_gather(Bytes whole, Bytes own);
-  void reduce_scatter(Bytes own, Bytes whole, DType dtype, dist::ReduceOp op);
+  void run(const Job& job);
   void broadcast(Bytes data, int source);
 
  private:
+  void all_reduce(Bytes data, DType dtype, dist::ReduceOp op);
+  void all_gather(Bytes whole, Bytes own);
+  void reduce_scatter(Bytes own, Bytes whole, DType dtype, dist::ReduceOp op);
   /// A rank's part of `whole`, in whole elements. The last parts may be shorter or empty.
   Bytes part(Bytes whole, int rank, std::size_t element) const;
   void share_parts(Bytes whole, std::size_t element);

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "shardgrad/kernels/launch.h"
+
 namespace shardgrad::detail {
 
 using dist::ReduceOp;
@@ -15,11 +17,12 @@ Bytes bytes_of(Signature& signature) { return std::as_writable_bytes(std::span(&
 
 }  // namespace
 
-Communicator::Communicator(std::unique_ptr<Transport> transport,
-                           std::chrono::duration<double> timeout)
+Communicator::Communicator(std::unique_ptr<Transport> transport, const GroupSettings& settings)
     : transport_(std::move(transport)),
-      timeout_(std::min(timeout, for_ever)),
-      algorithms_(rank(), size(), [this](Exchange& exchange) { exchange_data(exchange); }) {}
+      settings_(settings),
+      algorithms_(rank(), size(), [this](Exchange& exchange) { exchange_data(exchange); }) {
+  settings_.timeout = std::min(settings_.timeout, for_ever);
+}
 
 dist::CommStats Communicator::stats() const {
   dist::CommStats stats = stats_;
@@ -29,63 +32,82 @@ dist::CommStats Communicator::stats() const {
 
 Work Communicator::all_reduce(const Array& data, ReduceOp op, std::string_view label) {
   ++stats_.all_reduces;
-  return submit({Collective::all_reduce, data, label, op}, {data},
-                [this, op, bytes = data.bytes(), dtype = data.dtype()] {
-                  algorithms_.all_reduce(bytes, dtype, op);
-                });
+  return submit({Collective::all_reduce, data, label, op}, data, data);
 }
 
 Work Communicator::all_gather(const Array& whole, const Array& own, std::string_view label) {
   ++stats_.all_gathers;
-  return submit(
-      {Collective::all_gather, own, label}, {whole, own},
-      [this, to = whole.bytes(), from = own.bytes()] { algorithms_.all_gather(to, from); });
+  return submit({Collective::all_gather, own, label}, own, whole);
 }
 
 Work Communicator::reduce_scatter(const Array& own, const Array& whole, ReduceOp op,
                                   std::string_view label) {
   ++stats_.reduce_scatters;
-  return submit({Collective::reduce_scatter, whole, label, op}, {whole, own},
-                [this, op, to = own.bytes(), from = whole.bytes(), dtype = own.dtype()] {
-                  algorithms_.reduce_scatter(to, from, dtype, op);
-                });
+  return submit({Collective::reduce_scatter, whole, label, op}, whole, own);
 }
 
 Work Communicator::broadcast(const Array& data, int source, std::string_view label) {
   ++stats_.broadcasts;
-  return submit({Collective::broadcast, data, label, {}, source}, {data},
-                [this, source, bytes = data.bytes()] { algorithms_.broadcast(bytes, source); });
+  return submit({Collective::broadcast, data, label, {}, source}, data, data);
 }
 
 Work Communicator::barrier(std::string_view label) {
   ++stats_.barriers;
-  return submit({Collective::barrier, {}, label}, {}, [] {});  // agreeing on it is the barrier
+  return submit({Collective::barrier, {}, label});
 }
 
 void Communicator::leave() {
-  submit({Collective::leave, {}, {}}, {}, [] {}).wait();
+  submit({Collective::leave, {}, {}}).wait();
+  if (lane_) stream_.submit([this] { lane_->close(); }).wait();
 }
 
 void Communicator::sum_over_ranks(const Array& array) {
   all_reduce(array, ReduceOp::sum, "sharded state").wait();
 }
 
-Work Communicator::submit(Signature signature, std::vector<Array> arrays,
-                          std::function<void()> move_data) {
-  signature.number = ++submitted_;
+GpuLane& Communicator::lane_for(Device device) {
+  if constexpr (built_with_cuda) {
+    if (!lane_)
+      lane_ =
+          GpuLane::open({device, rank(), size(), settings_.nccl, settings_.timeout}, algorithms_);
+  }
+  check(lane_->device() == device, "a rank's collectives use one GPU: first {}, and now {}",
+        lane_->device(), device);
+  return *lane_;
+}
+
+Work Communicator::submit(Signature signature, const Array& input, const Array& output) {
+  if (size() == 1) {
+    if (signature.count > 0 && input.bytes().data() != output.bytes().data())
+      kernels::copy(input.flat(), output.flat());
+    return {};
+  }
+  Job job{signature};
+  const auto submitted = std::make_shared<Submitted>();
+  if (signature.count > 0) {
+    job.input = input.bytes();
+    job.output = output.bytes();
+    submitted->arrays = {input, output};
+    if (signature.device == DeviceType::cuda) submitted->ticket = lane_for(input.device()).issue();
+  }
+  job.signature.number = ++submitted_;
   // The task holds the arrays too, in case the caller drops the handle.
-  Event done = stream_.submit([this, signature, arrays, move_data = std::move(move_data)] {
-    running_ = signature;
+  submitted->done = stream_.submit([this, job, submitted] {
+    running_ = job.signature;
     agree();
-    move_data();
+    if (submitted->ticket) {
+      bytes_sent_ += lane_->run(job, *submitted->ticket);
+    } else if (job.signature.count > 0) {
+      algorithms_.run(job);
+    }
   });
-  return Work(std::make_shared<Submitted>(Submitted{std::move(done), std::move(arrays)}));
+  return Work(submitted);
 }
 
 Clock::time_point Communicator::deadline() const {
   // A rank that has finished waits as long as the others work, as a launcher would.
   return Clock::now() + std::chrono::duration_cast<Clock::duration>(
-                            running_.kind == Collective::leave ? for_ever : timeout_);
+                            running_.kind == Collective::leave ? for_ever : settings_.timeout);
 }
 
 void Communicator::agree() {
@@ -102,7 +124,7 @@ void Communicator::agree() {
   std::vector<std::optional<Signature>> by_rank(posted.begin(), posted.end());
   for (const int peer : absent) by_rank[peer].reset();
   check(absent.empty(), "{} did not reach a collective within {} s:{}", name_ranks(absent),
-        timeout_.count(), describe_ranks(by_rank));
+        settings_.timeout.count(), describe_ranks(by_rank));
   fail("the ranks disagree about the next collective:{}", describe_ranks(by_rank));
 }
 
@@ -110,7 +132,8 @@ void Communicator::exchange_data(Exchange& exchange) {
   for (const Bytes message : exchange.sends) bytes_sent_ += std::ssize(message);
   const std::vector<int> absent = transport_->run(exchange, deadline());
   if (!absent.empty())
-    fail("{} stalled for {} s during {}", name_ranks(absent), timeout_.count(), describe(running_));
+    fail("{} stalled for {} s during {}", name_ranks(absent), settings_.timeout.count(),
+         describe(running_));
 }
 
 }  // namespace shardgrad::detail

@@ -16,7 +16,8 @@ Signature::Signature(Collective kind, const Array& data, std::string_view label,
       source(source),
       kind(kind),
       op(op),
-      dtype(data.dtype()) {
+      dtype(data.dtype()),
+      device(data.defined() ? data.device().type : DeviceType::cpu) {
   label.copy(this->label.data(), this->label.size() - 1);
 }
 
@@ -32,6 +33,7 @@ std::string describe(const Signature& signature) {
     text += fmt::format(" from rank {}", signature.source);
   if (signature.kind != Collective::barrier)
     text += fmt::format(" of {} {}", signature.count, signature.dtype);
+  if (signature.device == DeviceType::cuda) text += " on a GPU";
   if (signature.label[0] != '\0') text += fmt::format(" for {}", signature.label.data());
   return fmt::format("collective {}, {}", signature.number, text);
 }

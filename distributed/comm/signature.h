@@ -35,7 +35,8 @@ struct Signature {
   Collective kind = Collective::barrier;
   dist::ReduceOp op = dist::ReduceOp::sum;
   DType dtype = float32;
-  std::array<char, 97> label{};
+  DeviceType device = DeviceType::cpu;
+  std::array<char, 96> label{};
 };
 
 /// A line for each thing that some ranks are doing. A rank without a signature has not arrived.

@@ -102,15 +102,16 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
     inputs.push_back(entry.to(passed[0].device()));
 
     autograd::Op op("fsdp_gather", inputs);
-    passed = op.finish(std::move(passed), [self = shared_from_this(), &unit, count,
-                                           earlier = finished_](autograd::Backward& back) {
-      // `autograd::grad` skips the entry marker, and then nothing is reduced.
-      self->before_backward(unit, earlier, back.needs_grad(count));
-      for (std::size_t i = 0; i < count; ++i) {
-        if (back.has_grad(i)) back.add_grad(i, back.grad(i));
-      }
-      back.add_grad(count, empty({0}));
-    });
+    passed = op.finish(std::move(passed),
+                       [self = shared_from_this(), &unit, count, device = inputs.back().device(),
+                        earlier = finished_](autograd::Backward& back) {
+                         // `autograd::grad` skips the entry marker, and then nothing is reduced.
+                         self->before_backward(unit, earlier, back.needs_grad(count));
+                         for (std::size_t i = 0; i < count; ++i) {
+                           if (back.has_grad(i)) back.add_grad(i, back.grad(i));
+                         }
+                         back.add_grad(count, empty({0}, {.device = device}));
+                       });
     auto replacement = passed.begin();
     for (Tensor& output : outputs) {
       if (!output.requires_grad()) continue;

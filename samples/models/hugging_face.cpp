@@ -142,7 +142,7 @@ void save(const fs::path& folder, const Gpt& model, const sg::dist::ProcessGroup
   sg::StateDict tensors;
   for (const Weight& weight : weights_of(model)) {
     const sg::Tensor whole = weight.parameter.full_tensor();
-    if (world.rank() == 0) tensors["transformer." + weight.name] = weight.flip(whole);
+    if (world.rank() == 0) tensors["transformer." + weight.name] = weight.flip(whole.to(sg::cpu));
   }
   if (world.rank() != 0) return;
   prepare_folder(folder);

@@ -13,8 +13,11 @@ std::vector<std::int64_t> generate(const sg::dist::Parallel<Gpt>& model,
   const auto deadline =
       std::chrono::steady_clock::now() + std::chrono::duration<double>(options.seconds);
   for (std::int64_t count = 0; count < options.tokens; ++count) {
-    const sg::Tensor recent = sg::from_data(prompt, {1, -1}).slice(1, -options.context);
-    const sg::Tensor logits = model(recent)[0][-1].slice(0, 0, options.vocab).to(sg::float32);
+    const sg::Tensor recent = sg::from_data(prompt, {1, -1})
+                                  .slice(1, -options.context)
+                                  .to(model->tokens->weight.device());
+    const sg::Tensor logits =
+        model(recent)[0][-1].slice(0, 0, options.vocab).to(sg::float32).to(sg::cpu);
     const sg::Tensor next = sg::multinomial(sg::softmax(logits / options.temperature, 0), 1);
     if (std::chrono::steady_clock::now() > deadline) next.fill_(-1);
     world.broadcast(next, 0);

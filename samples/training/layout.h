@@ -13,8 +13,9 @@ namespace samples {
 struct Layout {
   std::string strategy;
   std::string backend;
-  std::string device = "cpu";
+  std::string device;
   std::string precision = "fp32";
+  bool tf32 = false;
   std::int64_t ranks = 0;
   std::int64_t threads = 0;
   double timeout = 600;
@@ -26,12 +27,14 @@ struct Layout {
 
   /// The dtype of matrix products.
   sg::DType dtype() const;
+  sg::Device device_for(const sg::dist::ProcessGroup& world) const;
   std::string strategy_for(const sg::dist::ProcessGroup& world) const;
   std::string describe(const sg::dist::ProcessGroup& world) const;
 
   template <class Model>
   sg::dist::Parallel<Model> distribute(sg::nn::Handle<Model> model,
                                        const sg::dist::ProcessGroup& world) const {
+    model->to(device_for(world));
     const std::string chosen = strategy_for(world);
     if (chosen == "ddp") return sg::dist::DDP(model, world);
     if (chosen == "fsdp")

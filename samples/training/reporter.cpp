@@ -54,7 +54,7 @@ void Reporter::step(const StepRecord& record) {
       fmt::format("step {}/{}  loss {:.4f}  {:.0f} {}/s  ETA {}  memory {:.0f} MB", record.step,
                   total_steps_, loss_sum_ / steps, 1e3 * static_cast<double>(items_) / ms_, unit_,
                   clock_time(static_cast<double>(total_steps_ - record.step) * ms_ / steps / 1e3),
-                  megabytes(sg::memory_stats().peak_bytes));
+                  megabytes(record.peak_bytes));
   // The first step stays on the screen, to compare with.
   line_open_ = on_terminal_ && record.step != 1;
   fmt::print("{}{}{}", on_terminal_ ? "\r\033[K" : "", text, line_open_ ? "" : "\n");

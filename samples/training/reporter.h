@@ -17,6 +17,7 @@ struct StepRecord {
   double ms;
   std::int64_t items;  // tokens or samples, over all ranks
   bool skipped;        // by loss scaling
+  std::int64_t peak_bytes;
 };
 
 struct Scores {

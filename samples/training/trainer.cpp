@@ -34,16 +34,16 @@ void Trainer::step(const sg::dist::Batch& batch) {
   const auto started = std::chrono::steady_clock::now();
   ++step_;
   optimizer_.zero_grad();
-  const sg::Tensor loss_sum = sg::zeros({}, {.dtype = sg::float64});
+  const sg::Tensor loss_sum = sg::zeros({}, {.dtype = sg::float64, .device = device_});
   for (std::int64_t part = 0; part < flags_.accumulate; ++part) {
     const auto [inputs, targets, weight] = batch.microbatch(part, flags_.accumulate);
     const sg::Autocast precision(flags_.layout.dtype());
-    const sg::Tensor loss = loss_(inputs, targets) * weight;
+    const sg::Tensor loss = loss_(inputs.to(device_), targets.to(device_)) * weight;
     backward_(scaler_.scale(loss), part + 1 == flags_.accumulate);
     loss_sum += loss.detach();
   }
-  const sg::Tensor items =
-      sg::tensor(batch.samples > 0 ? batch.targets.numel() : 0, {.dtype = sg::float64});
+  const sg::Tensor items = sg::tensor(batch.samples > 0 ? batch.targets.numel() : 0,
+                                      {.dtype = sg::float64, .device = device_});
   const sg::Tensor totals = sg::stack({loss_sum / world_.size(), items});
   sg::dist::Work totalling = world_.all_reduce_async(totals, sg::dist::ReduceOp::sum, "the loss");
 
@@ -58,15 +58,17 @@ void Trainer::step(const sg::dist::Batch& batch) {
   scaler_.update();
 
   if (!reporter_) return;
+  const double norm = grad_norm.item();  // on a GPU, this waits for the step to end
   const std::chrono::duration<double, std::milli> elapsed =
       std::chrono::steady_clock::now() - started;
   reporter_->step({.step = step_,
                    .loss = loss,
-                   .grad_norm = grad_norm.item(),
+                   .grad_norm = norm,
                    .lr = optimizer_.param_group().settings.at("lr"),
                    .ms = elapsed.count(),
                    .items = totals[1].item<std::int64_t>(),
-                   .skipped = scaler_.skipped()});
+                   .skipped = scaler_.skipped(),
+                   .peak_bytes = sg::memory_stats(device_).peak_bytes});
 }
 
 Scores Trainer::evaluate(const sg::dist::Dataset& dataset, bool with_accuracy) {
@@ -74,14 +76,16 @@ Scores Trainer::evaluate(const sg::dist::Dataset& dataset, bool with_accuracy) {
   const sg::NoGrad no_grad;
   const sg::Autocast precision(flags_.layout.dtype());
   model_.eval();
-  const sg::Tensor sums = sg::zeros({2}, {.dtype = sg::float64});
+  const sg::Tensor sums = sg::zeros({2}, {.dtype = sg::float64, .device = device_});
   for (const sg::dist::Batch& batch :
        sg::dist::DataLoader(dataset, world_, flags_.loader(false, false))) {
     for (std::int64_t index = 0; index < flags_.accumulate; ++index) {
       const sg::dist::Batch part = batch.microbatch(index, flags_.accumulate);
-      sums[0].add_(loss_(part.inputs, part.targets), part.samples);
+      const sg::Tensor inputs = part.inputs.to(device_);
+      const sg::Tensor targets = part.targets.to(device_);
+      sums[0].add_(loss_(inputs, targets), part.samples);
       if (!with_accuracy) continue;
-      const sg::Tensor right = sg::argmax(logits_(part.inputs), -1) == part.targets;
+      const sg::Tensor right = sg::argmax(logits_(inputs), -1) == targets;
       sums[1].add_(right.to(sg::float64).mean(), part.samples);
     }
   }
@@ -93,7 +97,7 @@ Scores Trainer::evaluate(const sg::dist::Dataset& dataset, bool with_accuracy) {
 
 void Trainer::finish(const Scores& scores) {
   const sg::Tensor peaks = sg::empty({world_.size()}, {.dtype = sg::int64});
-  world_.all_gather(peaks, sg::tensor(sg::memory_stats().peak_bytes));
+  world_.all_gather(peaks, sg::tensor(sg::memory_stats(device_).peak_bytes));
   if (reporter_) reporter_->finish(scores, peaks.to_vector<std::int64_t>());
 }
 

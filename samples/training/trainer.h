@@ -76,6 +76,7 @@ class Trainer {
   sg::dist::ProcessGroup world_;
   TrainingFlags flags_;
   TrainingPlan plan_;
+  sg::Device device_ = flags_.layout.device_for(world_);
   sg::optim::GradScaler scaler_;
   std::optional<Reporter> reporter_;  // on rank 0
   std::int64_t step_ = 0;

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "shardgrad/distributed/backends/transport.h"
+#include "shardgrad/distributed/comm/signature.h"
+
+namespace shardgrad::detail {
+
+/// A collective, with its memory on the host or on a GPU. An all-reduce and a broadcast have one
+/// buffer for both.
+struct Job {
+  Signature signature;
+  Bytes input;
+  Bytes output;
+};
+
+}  // namespace shardgrad::detail
