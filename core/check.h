@@ -1,5 +1,8 @@
 #pragma once
 
+#ifdef __CUDACC__
+#define FMT_USE_CONSTEXPR 1  // fmt 9 turns it off for nvcc, and then fails to compile as C++20
+#endif
 #include <fmt/core.h>
 
 #include <concepts>
