@@ -1,0 +1,201 @@
+#include "shardgrad/kernels/cuda/threads.cuh"
+
+// A block takes a row at a time. Each thread keeps its first pack in registers, which is all of a
+// row up to 4,096 wide; the passes over a longer one read the rest again, from cache.
+namespace shardgrad::kernels::cuda {
+namespace {
+
+/// Calls `body(column, pack)` on this thread's packs of a row: `held`, then `load_at(column)`.
+template <int Width, class Held, class Load, class Body>
+__device__ __forceinline__ void for_each_pack(std::int64_t n, Held& held, Load load_at, Body body) {
+  std::int64_t column = threadIdx.x * Width;
+  if (column < n) body(column, held);
+#pragma unroll 1
+  while ((column += blockDim.x * Width) < n) {
+    Held further = load_at(column);
+    body(column, further);
+  }
+}
+
+template <class T, int Width>
+__device__ __forceinline__ Pack<T, Width> load_or(Elements optional, std::int64_t index, T absent) {
+  if (optional) return load<T, Width>(optional, index);
+  Pack<T, Width> pack;
+  unrolled<Width>([&](int k) { pack[k] = absent; });
+  return pack;
+}
+
+struct Forward {
+  Elements x;
+  Elements weight;
+  Elements bias;
+  Elements out;
+  std::int64_t rows;
+  std::int64_t n;
+  bool centred;
+};
+
+template <class T, int Width>
+__global__ void __launch_bounds__(row_block_size) normalise(const Forward job, T eps, T* stats) {
+  using Values = Pack<T, Width>;
+  const std::int64_t n = job.n;
+  for (std::int64_t row = blockIdx.x; row < job.rows; row += gridDim.x) {
+    const auto load_at = [&](std::int64_t column) {
+      return load<T, Width>(job.x, row * n + column);
+    };
+    Values held{};
+    if (threadIdx.x * Width < n) held = load_at(threadIdx.x * Width);
+
+    // Two passes: E[x²] - E[x]² would cancel when the mean is large.
+    T mean = 0;
+    if (job.centred) {
+      for_each_pack<Width>(n, held, load_at, [&](std::int64_t, const Values& x) {
+        unrolled<Width>([&](int k) { mean += x[k]; });
+      });
+      mean = block_sum(mean) / n;
+    }
+    T squares = 0;
+    for_each_pack<Width>(n, held, load_at, [&](std::int64_t, const Values& x) {
+      unrolled<Width>([&](int k) { squares += (x[k] - mean) * (x[k] - mean); });
+    });
+    const T scale = 1 / std::sqrt(block_sum(squares) / n + eps);
+
+    for_each_pack<Width>(n, held, load_at, [&](std::int64_t column, Values x) {
+      const Values weight = load_or<T, Width>(job.weight, column, 1);
+      const Values bias = load_or<T, Width>(job.bias, column, 0);
+      unrolled<Width>([&](int k) { x[k] = (x[k] - mean) * scale * weight[k] + bias[k]; });
+      store(job.out, row * n + column, x);
+    });
+    if (threadIdx.x == 0) {
+      stats[2 * row] = mean;
+      stats[2 * row + 1] = scale;
+    }
+  }
+}
+
+struct Backward {
+  Elements grad;
+  Elements x;
+  Elements weight;
+  Elements x_grad;  // optional
+  bool accumulate;
+  std::int64_t rows;
+  std::int64_t n;
+  bool centred;
+};
+
+/// Two packs of the same columns.
+template <class T, int Width>
+struct Terms {
+  Pack<T, Width> grad;
+  Pack<T, Width> normalised;
+};
+
+/// Each block leaves its rows' share of the weight's gradient in a row of `weight_parts`, and that
+/// of the bias's in `bias_parts`.
+template <class T, int Width>
+__global__ void __launch_bounds__(row_block_size)
+    normalise_backward(const Backward job, const T* stats, T* weight_parts, T* bias_parts) {
+  using Values = Pack<T, Width>;
+  using Both = Terms<T, Width>;
+  const std::int64_t n = job.n;
+  const std::int64_t own_column = threadIdx.x * Width;
+  const auto own_row = [&](T* parts) {
+    return Elements{reinterpret_cast<std::byte*>(parts + blockIdx.x * n), dtype_of<T>};
+  };
+  const Elements weight_part = own_row(weight_parts);
+  const Elements bias_part = own_row(bias_parts);
+  Values own_weight_grad{};
+  Values own_bias_grad{};
+
+  for (std::int64_t row = blockIdx.x; row < job.rows; row += gridDim.x) {
+    const T mean = stats[2 * row];
+    const T scale = stats[2 * row + 1];
+    const auto load_at = [&](std::int64_t column) {
+      const auto grad = fetch<T, Width>(job.grad, row * n + column);
+      Values x = load<T, Width>(job.x, row * n + column);
+      unrolled<Width>([&](int k) { x[k] = (x[k] - mean) * scale; });
+      return Both{unpack(grad, job.grad.dtype), x};
+    };
+    Both held{};
+    if (own_column < n) held = load_at(own_column);
+
+    T through_mean = 0;
+    T through_scale = 0;
+    for_each_pack<Width>(n, held, load_at, [&](std::int64_t column, const Both& terms) {
+      const Values weight = load_or<T, Width>(job.weight, column, 1);
+      const auto add_to = [&](Values& weight_grad, Values& bias_grad) {
+        unrolled<Width>([&](int k) {
+          weight_grad[k] += terms.grad[k] * terms.normalised[k];
+          bias_grad[k] += terms.grad[k];
+          through_mean += terms.grad[k] * weight[k];
+          through_scale += terms.grad[k] * weight[k] * terms.normalised[k];
+        });
+      };
+      if (column == own_column) return add_to(own_weight_grad, own_bias_grad);
+      const bool first_row = row == blockIdx.x;
+      Values weight_grad = first_row ? Values{} : load<T, Width>(weight_part, column);
+      Values bias_grad = first_row ? Values{} : load<T, Width>(bias_part, column);
+      add_to(weight_grad, bias_grad);
+      store(weight_part, column, weight_grad);
+      store(bias_part, column, bias_grad);
+    });
+    if (!job.x_grad) continue;
+
+    through_mean = job.centred ? block_sum(through_mean) / n : 0;
+    through_scale = block_sum(through_scale) / n;
+    for_each_pack<Width>(n, held, load_at, [&](std::int64_t column, const Both& terms) {
+      Values sum = job.accumulate ? load<T, Width>(job.x_grad, row * n + column) : Values{};
+      const Values weight = load_or<T, Width>(job.weight, column, 1);
+      unrolled<Width>([&](int k) {
+        sum[k] += scale *
+                  (terms.grad[k] * weight[k] - through_mean - terms.normalised[k] * through_scale);
+      });
+      store(job.x_grad, row * n + column, sum);
+    });
+  }
+  if (own_column >= n) return;
+  store(weight_part, own_column, own_weight_grad);
+  store(bias_part, own_column, own_bias_grad);
+}
+
+}  // namespace
+
+void run(Gpu& gpu, const Norm& kernel) {
+  if (kernel.x.numel() == 0) return;
+  const Forward job{elements_of(kernel.x),   elements_of(kernel.weight), elements_of(kernel.bias),
+                    elements_of(kernel.out), kernel.x.size(0),           kernel.x.size(1),
+                    kernel.centred};
+  const bool is_wide = job.n % wide == 0 && allow_wide(job.x, job.weight, job.bias, job.out);
+  with_real_packs(kernel.stats.dtype(), is_wide, [&]<class T, int Width>() {
+    const Grid grid{blocks_for(gpu, job.rows), threads_for(job.n / Width, row_block_size)};
+    enqueue(gpu, normalise<T, Width>, grid, job, static_cast<T>(kernel.eps),
+            kernel.stats.data<T>());
+  });
+}
+
+void run(Gpu& gpu, const NormBackward& kernel) {
+  const Backward job{elements_of(kernel.grad),   elements_of(kernel.x),
+                     elements_of(kernel.weight), elements_of(kernel.x_grad.array),
+                     kernel.x_grad.accumulate,   kernel.x.size(0),
+                     kernel.x.size(1),           kernel.centred};
+  if (job.n == 0) return;
+  const bool is_wide = job.n % wide == 0 && allow_wide(job.grad, job.x, job.weight, job.x_grad);
+  with_real_packs(kernel.stats.dtype(), is_wide, [&]<class T, int Width>() {
+    // Every block adds a row to the partial sums, so there are just enough to fill the card.
+    constexpr int threads_per_multiprocessor = 2048;
+    const unsigned threads = threads_for(job.n / Width, row_block_size);
+    const std::int64_t blocks = std::min<std::int64_t>(
+        job.rows, threads_per_multiprocessor / threads * gpu.properties().multiprocessors);
+    const Array weight_parts({1, blocks, job.n}, dtype_of<T>, kernel.x.device());
+    const Array bias_parts({1, blocks, job.n}, dtype_of<T>, kernel.x.device());
+    if (blocks > 0) {
+      enqueue(gpu, normalise_backward<T, Width>, {static_cast<unsigned>(blocks), threads}, job,
+              kernel.stats.data<T>(), weight_parts.data<T>(), bias_parts.data<T>());
+    }
+    if (kernel.weight_grad.array.defined()) run(gpu, Sum{weight_parts, kernel.weight_grad});
+    if (kernel.bias_grad.array.defined()) run(gpu, Sum{bias_parts, kernel.bias_grad});
+  });
+}
+
+}  // namespace shardgrad::kernels::cuda

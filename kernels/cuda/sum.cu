@@ -1,0 +1,129 @@
+#include <bit>
+
+#include "shardgrad/kernels/cuda/threads.cuh"
+
+// A tree of short sums whose shape depends only on the array: results repeat, and the rounding
+// error grows with the logarithm of n.
+namespace shardgrad::kernels::cuda {
+namespace {
+
+constexpr int terms_per_thread = 32;
+
+/// Sums each chunk of the n terms of [outer, n, inner] into [outer, chunks, inner]. That is the
+/// work of teams of `down` by `across` threads, both powers of two.
+struct ChunkSums {
+  Elements x;
+  Elements out;
+  bool accumulate;
+  std::int64_t n;
+  std::int64_t inner;
+  int across;
+  int down;
+  std::int64_t chunks;
+  std::int64_t strips;  // of `across` packs, in `inner`
+  std::int64_t teams;
+};
+
+template <class T, int Width>
+__device__ __forceinline__ Pack<T, Width> sum_terms(Elements x, std::int64_t index,
+                                                    std::int64_t step, int terms) {
+  constexpr int in_flight = Width == 1 ? 1 : 4;
+  Pack<T, Width> total{};
+#pragma unroll 1
+  for (int term = 0; term < terms; term += in_flight) {
+    Fetched<T, Width> fetched[in_flight]{};  // no bits set is zero in every dtype
+    unrolled<in_flight>([&](int i) {
+      if (term + i < terms) fetched[i] = fetch<T, Width>(x, index + (term + i) * step);
+    });
+    unrolled<in_flight>([&](int i) {
+      const Pack<T, Width> values = unpack(fetched[i], x.dtype);
+      unrolled<Width>([&](int k) { total[k] += values[k]; });
+    });
+  }
+  return total;
+}
+
+template <class T, int Width>
+__global__ void __launch_bounds__(block_size) sum_chunks(const ChunkSums job) {
+  __shared__ T totals[Width][block_size];
+  const int thread = threadIdx.x;
+  const int team_size = job.across * job.down;
+  const int level = thread % team_size / job.across;
+  const std::int64_t teams_per_block = blockDim.x / team_size;
+  for (std::int64_t first_team = blockIdx.x * teams_per_block; first_team < job.teams;
+       first_team += gridDim.x * teams_per_block) {
+    const std::int64_t team = first_team + thread / team_size;
+    const std::int64_t row = team / job.strips;
+    const std::int64_t column = (team % job.strips * job.across + thread % job.across) * Width;
+    const std::int64_t first = row % job.chunks * job.down * terms_per_thread + level;
+    const bool active = team < job.teams && column < job.inner;
+    const std::int64_t left = active ? ceil_div(job.n - first, job.down) : 0;
+    Pack<T, Width> total = sum_terms<T, Width>(
+        job.x, (row / job.chunks * job.n + first) * job.inner + column, job.down * job.inner,
+        left < terms_per_thread ? left : terms_per_thread);
+
+    // The upper half hands its sums to the lower. Each thread writes once, so one barrier does.
+    for (int half = job.down / 2; half > 0; half /= 2) {
+      if (level >= half && level < 2 * half)
+        unrolled<Width>([&](int k) { totals[k][thread] = total[k]; });
+      __syncthreads();
+      if (level < half)
+        unrolled<Width>([&](int k) { total[k] += totals[k][thread + half * job.across]; });
+    }
+    if (job.down > 1) __syncthreads();
+
+    if (!active || level != 0) continue;
+    const std::int64_t place = row * job.inner + column;
+    if (job.accumulate) {
+      const Pack<T, Width> old = load<T, Width>(job.out, place);
+      unrolled<Width>([&](int k) { total[k] += old[k]; });
+    }
+    store(job.out, place, total);
+  }
+}
+
+int power_of_two_for(std::int64_t count, int most) {
+  return static_cast<int>(std::bit_ceil<std::uint64_t>(std::min<std::int64_t>(count, most)));
+}
+
+}  // namespace
+
+void run(Gpu& gpu, const Sum& kernel) {
+  const Array& x = kernel.x;
+  const Array& out = kernel.out.array;
+  if (out.numel() == 0) return;
+  const std::int64_t outer = x.size(0);
+  ChunkSums job{elements_of(x), elements_of(out), kernel.out.accumulate, x.size(1), x.size(2)};
+  const DType dtype = detail::compute_type(std::max(x.dtype(), out.dtype()));
+  bool is_wide = dtype == float32 && allow_wide(job.x, job.out);
+
+  // A long row is summed as `wide` columns, and those in the next round.
+  const bool folded =
+      is_wide && job.inner == 1 && job.n % wide == 0 && job.n > block_size * terms_per_thread;
+  if (folded) {
+    job.n /= wide;
+    job.inner = wide;
+  }
+  is_wide = is_wide && job.inner % wide == 0;
+
+  // A team is wide enough to read whole cache lines, and as deep as a block allows.
+  const std::int64_t packs = is_wide ? job.inner / wide : job.inner;
+  job.across = power_of_two_for(packs, is_wide ? 8 : warp_size);
+  job.down = power_of_two_for(ceil_div(job.n, 4), block_size / job.across);
+  job.chunks = std::max<std::int64_t>(ceil_div(job.n, job.down * terms_per_thread), 1);
+  job.strips = ceil_div(packs, job.across);
+  job.teams = outer * job.chunks * job.strips;
+
+  Array partial;
+  if (folded || job.chunks > 1) {
+    partial = Array({outer, job.chunks * (folded ? wide : 1), x.size(2)}, dtype, x.device());
+    job.out = elements_of(partial);
+    job.accumulate = false;
+  }
+  with_packs(dtype, is_wide, [&]<class T, int Width>() {
+    enqueue(gpu, sum_chunks<T, Width>, grid_for(gpu, job.teams * job.across * job.down), job);
+  });
+  if (partial.defined()) run(gpu, Sum{partial, kernel.out});
+}
+
+}  // namespace shardgrad::kernels::cuda
