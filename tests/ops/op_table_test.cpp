@@ -94,7 +94,11 @@ class OpTest : public testing::Test {
   static void check_error(const Case& test) {
     for (const Device device : devices()) {
       const std::vector<Tensor> inputs = make_inputs(test, {}, device);
-      EXPECT_TRUE(support::fails_with([&] { test.expression(inputs); }, {test.expression.error}));
+      const auto run_and_wait = [&] {
+        test.expression(inputs);
+        if (device.type == DeviceType::cuda) cuda::synchronize(device);
+      };
+      EXPECT_TRUE(support::fails_with(run_and_wait, {test.expression.error}));
     }
   }
 
