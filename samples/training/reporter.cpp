@@ -23,11 +23,11 @@ double megabytes(std::int64_t bytes) { return static_cast<double>(bytes) / 1e6; 
 
 }  // namespace
 
-Reporter::Reporter(std::int64_t total_steps, std::string unit, std::string log_path)
+Reporter::Reporter(std::int64_t total_steps, std::string unit, std::string log_path, bool relayed)
     : total_steps_(total_steps),
       unit_(std::move(unit)),
       log_path_(std::move(log_path)),
-      on_terminal_(isatty(STDOUT_FILENO) == 1) {
+      on_terminal_(!relayed && isatty(STDOUT_FILENO) == 1) {
   if (log_path_.empty()) return;
   log_.open(log_path_);
   require(log_.good(), "cannot write {}: {}", log_path_, std::strerror(errno));

@@ -28,8 +28,9 @@ struct Scores {
 /// log.
 class Reporter {
  public:
-  /// `unit` names the items. Without a `log_path` there is no log.
-  Reporter(std::int64_t total_steps, std::string unit, std::string log_path);
+  /// `unit` names the items. Without a `log_path` there is no log. A launcher that relays the
+  /// output poses as a terminal even when it writes to a file.
+  Reporter(std::int64_t total_steps, std::string unit, std::string log_path, bool relayed);
   Reporter(const Reporter&) = delete;
   Reporter& operator=(const Reporter&) = delete;
   ~Reporter() { end_line(); }

@@ -24,7 +24,8 @@ sg::dist::DataLoaderOptions TrainingFlags::loader(bool shuffle, bool endless) co
 }
 
 void Trainer::start() {
-  if (world_.rank() == 0) reporter_.emplace(plan_.steps, plan_.unit, flags_.log);
+  if (world_.rank() == 0)
+    reporter_.emplace(plan_.steps, plan_.unit, flags_.log, world_.backend() == "mpi");
   std::int64_t parameters = 0;
   for (const sg::Tensor& parameter : model_.parameters()) parameters += parameter.numel();
   say(fmt::format("{} parameters; {}", parameters, flags_.layout.describe(world_)));

@@ -156,7 +156,11 @@ TEST(TrainGpt, ShowsPlainProgressAndASample) {
   EXPECT_THAT(outcome.out,
               testing::ContainsRegex(
                   "\nstep 6/6  loss [0-9.]+  [0-9]+ tokens/s  ETA 0:00:00  memory [0-9]+ MB\n"));
-  EXPECT_THAT(outcome.out, testing::Not(HasSubstr("\r")));
+  EXPECT_THAT(outcome.out, testing::Not(HasSubstr("\033")));
+  if (have_mpi()) {
+    EXPECT_THAT(run(mpirun(2) + small_model()).out,
+                testing::AllOf(HasSubstr("step 6/6"), testing::Not(HasSubstr("\033"))));
+  }
   EXPECT_THAT(outcome.out,
               HasSubstr("per rank\n\n" + read_file(fixture("gpt2/text.txt")).substr(0, 1)));
   EXPECT_TRUE(train(small_model() + Words{"--val-fraction", "0"}).back()["val_loss"].is_null());
