@@ -1,7 +1,7 @@
 shardgrad_require(GTest "libgtest-dev and libgmock-dev" CONFIG)
 include(GoogleTest)
 
-add_library(test_support STATIC support/checks.cpp support/process.cpp)
+add_library(test_support STATIC support/checks.cpp support/gpt_runs.cpp support/process.cpp)
 target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(test_support PUBLIC
   shardgrad_headers fmt::fmt nlohmann_json::nlohmann_json GTest::gmock)
@@ -23,7 +23,7 @@ endfunction()
 
 # One program for each folder. Tests are compiled without optimisation, which is quicker overall.
 function(shardgrad_test_folder folder)
-  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp ${folder}/rows/*.cpp)
   add_library(${folder}_tests OBJECT ${sources})
   target_link_libraries(${folder}_tests PUBLIC test_support)
   target_compile_options(${folder}_tests PRIVATE -O0)
@@ -59,6 +59,22 @@ if(SHARDGRAD_WITH_CUDA)
   target_link_options(simulated INTERFACE -rdynamic)
 
   shardgrad_test_program(sim_ops ops_tests simulated cuda-sim sim.)
+
+  # tests/cuda runs on a real card, where there is one, and on the simulator.
+  if(SHARDGRAD_BUILD_PROGRAMS)
+    shardgrad_test_folder(cuda)
+    shardgrad_test_program(sim_cuda cuda_tests simulated cuda-sim sim.)
+    target_sources(sim_cuda PRIVATE cuda/simulated/step_test.cpp)
+    target_compile_options(sim_cuda PRIVATE -O0)
+    target_link_libraries(sim_cuda PRIVATE sample_support)
+    add_executable(sim_train_gpt)
+    target_link_libraries(sim_train_gpt PRIVATE train_gpt_main simulated)
+    set_target_properties(sim_train_gpt PROPERTIES OUTPUT_NAME train_gpt)
+    set_target_properties(sim_train_gpt sim_cuda PROPERTIES
+      RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/sim)
+    add_dependencies(sim_cuda sim_train_gpt)
+    add_dependencies(test_cuda train_gpt)
+  endif()
 endif()
 
 # The README's example, cut out of the page. Guessing would give a loss of 0.69.

@@ -32,10 +32,6 @@ int Layout::run(const std::function<void(sg::dist::ProcessGroup&)>& body) const 
         require(on_gpu || (backend != "nccl" && !tf32), "{} needs --device cuda",
                 tf32 ? "--tf32" : "--backend nccl");
         if (on_gpu) sg::cuda::synchronize(chosen);  // throws the reason if there is none
-        require(world.backend(chosen) != "nccl" || world.local_size() <= sg::cuda::device_count(),
-                "NCCL needs a card for each of {} ranks, but there are {}; with --backend threads "
-                "or mpi they can share",
-                world.local_size(), sg::cuda::device_count());
         sg::cuda::set_allow_tf32(tf32);
         body(world);
       },

@@ -61,8 +61,13 @@ AssertionResult fails_with(const std::function<void()>& action,
   return AssertionFailure() << "nothing was thrown";
 }
 
+std::filesystem::path nearby_or(const std::string& name, const std::filesystem::path& otherwise) {
+  const auto nearby = std::filesystem::read_symlink("/proc/self/exe").parent_path() / name;
+  return std::filesystem::exists(nearby) ? nearby : otherwise;
+}
+
 std::filesystem::path fixture(const std::string& name) {
-  return std::filesystem::path(SHARDGRAD_SOURCE_DIR) / "tests" / "fixtures" / name;
+  return nearby_or("fixtures", SHARDGRAD_SOURCE_DIR "/tests/fixtures") / name;
 }
 
 std::string read_file(const std::filesystem::path& path) {

@@ -23,6 +23,8 @@ testing::AssertionResult identical(const sg::Tensor& actual, const sg::Tensor& e
 testing::AssertionResult fails_with(const std::function<void()>& action,
                                     std::initializer_list<std::string_view> parts);
 
+/// `name` beside the running test program if it is there, as in a packed copy, or else `otherwise`.
+std::filesystem::path nearby_or(const std::string& name, const std::filesystem::path& otherwise);
 /// A committed file under tests/fixtures.
 std::filesystem::path fixture(const std::string& name);
 std::string read_file(const std::filesystem::path& path);

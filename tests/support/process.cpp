@@ -38,9 +38,11 @@ Outcome run(const Words& command) {
           read_file(folder / "out"), read_file(folder / "err")};
 }
 
-Words program(const std::string& name) { return {SHARDGRAD_PROGRAM_DIR "/" + name}; }
+Words program(const std::string& name) {
+  return {nearby_or(name, SHARDGRAD_PROGRAM_DIR "/" + name)};
+}
 
-bool have_mpi() { return !std::string(SHARDGRAD_MPIEXEC).empty(); }
+bool have_mpi() { return std::filesystem::exists(SHARDGRAD_MPIEXEC); }
 
 Words mpirun(int ranks) {
   // Open MPI's settings, as variables so that other launchers ignore them. Its single-copy

@@ -1,0 +1,115 @@
+#include <fmt/core.h>
+
+#include "cuda/gpu.h"
+#include "support/gpt_runs.h"
+
+namespace {
+
+using namespace support;
+using sg::dist::Backend;
+using sg::dist::ProcessGroup;
+using sg::dist::ReduceOp;
+using Gpu = WithCards<1>;
+using TwoGpus = WithCards<2>;
+
+void check_collectives(ProcessGroup& world) {
+  const sg::Device device = sg::cuda::device(world.rank() % sg::cuda::device_count());
+  for (const sg::DType dtype :
+       {sg::uint8, sg::int32, sg::int64, sg::float16, sg::bfloat16, sg::float32, sg::float64}) {
+    const auto values = [&](const sg::Tensor& numbers) { return numbers.to(device).to(dtype); };
+    const auto own = [&] { return values(sg::arange(6) * 2 + 4 * world.rank()); };
+    for (const auto& [op, expected] : {std::pair(ReduceOp::sum, sg::arange(6) * 4 + 4),
+                                       std::pair(ReduceOp::avg, sg::arange(6) * 2 + 2),
+                                       std::pair(ReduceOp::min, sg::arange(6) * 2),
+                                       std::pair(ReduceOp::max, sg::arange(6) * 2 + 4)}) {
+      const sg::Tensor whole = own();
+      world.all_reduce(whole, op);
+      EXPECT_TRUE(identical(whole, values(expected)));
+      const sg::Tensor part = values(sg::zeros({3}));
+      world.reduce_scatter(part, own(), op);
+      EXPECT_TRUE(identical(part, values(expected.view({2, 3})[world.rank()])));
+    }
+    const sg::Tensor both = values(sg::zeros({2, 6}));
+    world.all_gather(both, own());
+    EXPECT_TRUE(identical(both, values(sg::stack({sg::arange(6) * 2, sg::arange(6) * 2 + 4}))));
+    const sg::Tensor shared = own();
+    world.broadcast(shared, 1);
+    EXPECT_TRUE(identical(shared, both[1]));
+    // The tensor of a dropped handle must not be reused while the collective still needs it.
+    static_cast<void>(world.all_reduce_async(own()));
+  }
+  const sg::Tensor flags = sg::tensor({true, world.rank() == 0, false}).to(device);
+  world.all_reduce(flags);
+  EXPECT_EQ(flags.to(sg::int64).to_vector<std::int64_t>(), (std::vector<std::int64_t>{1, 1, 0}));
+  world.all_reduce(sg::empty({0}, {.device = device}));
+}
+
+TEST_F(TwoGpus, CollectivesRunOnNccl) {
+  sg::dist::spawn(check_collectives, {.ranks = 2, .backend = Backend::nccl});
+}
+
+TEST_F(Gpu, CollectivesRunThroughTheHost) {
+  sg::dist::spawn(check_collectives, {.ranks = 2, .backend = Backend::threads});
+}
+
+TEST_F(TwoGpus, AMismatchIsAnErrorBeforeItReachesNccl) {
+  const auto job = [](ProcessGroup& world) {
+    const sg::Device device = sg::cuda::device(world.rank());
+    world.all_reduce(sg::ones({1}, {.device = device}));
+    world.all_reduce(sg::ones({4 + world.rank()}, {.device = device}));
+  };
+  EXPECT_TRUE(
+      fails_with([&] { on_ranks(2, job); }, {"of 4 float32 on a GPU", "of 5 float32 on a GPU"}));
+}
+
+TEST_F(Gpu, NcclExplainsThatRanksCannotShareACard) {
+  const auto job = [](ProcessGroup& world) { world.all_reduce(sg::ones({1}, {.device = gpu})); };
+  EXPECT_TRUE(fails_with([&] { on_ranks(2, job); }, {"a card of its own"}));
+}
+
+void expect_parity(const Words& command, const std::string& precision) {
+  const auto log = train(command + Words{"--device", "cuda", "--precision", precision});
+  expect_same_run(log, pytorch()["steps"], pytorch()["val_loss"],
+                  precision == "fp32" ? 1e-4 : 0.02);
+}
+
+const Words sharded{"--strategy", "fsdp", "--recompute"};
+
+/// The seed picks the simulator's schedule, and means nothing to a real card.
+class TwoGpusMatchPyTorch : public TwoGpus,
+                            public testing::WithParamInterface<std::tuple<bool, const char*, int>> {
+};
+
+TEST_P(TwoGpusMatchPyTorch, ForTwelveSteps) {
+  const auto [fsdp, precision, seed] = GetParam();
+  const Words schedule{"env", "CUDA_SIM_SEED=" + std::to_string(seed)};
+  expect_parity(schedule + reference_run() + Words{"--ranks", "2", "--backend", "nccl"} +
+                    (fsdp ? sharded : Words{}),
+                precision);
+}
+
+std::string run_name(const testing::TestParamInfo<TwoGpusMatchPyTorch::ParamType>& info) {
+  const auto [fsdp, precision, seed] = info.param;
+  return fmt::format("{}_{}_schedule_{}", fsdp ? "fsdp_recompute" : "ddp", precision, seed);
+}
+
+INSTANTIATE_TEST_SUITE_P(Nccl, TwoGpusMatchPyTorch,
+                         testing::Combine(testing::Bool(), testing::Values("fp32", "bf16"),
+                                          testing::Range(0, 4)),
+                         run_name);
+
+TEST_F(Gpu, OneCardMatchesPyTorchInFloat16) { expect_parity(reference_run(), "fp16"); }
+
+TEST_F(Gpu, TwoProcessesMatchPyTorchThroughMpi) {
+  if (!have_mpi()) GTEST_SKIP() << "there is no MPI";
+  expect_parity(mpirun(2) + reference_run() + sharded + Words{"--backend", "mpi"}, "fp32");
+}
+
+TEST_F(Gpu, DropoutAndInitialisationDrawWhatTheCpuDraws) {
+  const Words command = small_model() + Words{"--dropout", "0.2", "--batch", "3", "--steps", "3"};
+  const std::vector<nlohmann::json> on_cpu = train(command);
+  expect_same_run(train(command + Words{"--device", "cuda"}),
+                  std::vector(on_cpu.begin(), on_cpu.end() - 1), on_cpu.back()["val_loss"], 1e-4);
+}
+
+}  // namespace
