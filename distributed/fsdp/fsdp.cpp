@@ -87,9 +87,8 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   Tensor entry_marker(Unit& unit) {
     const Tensor anchor = empty({0}, {.requires_grad = true});
     autograd::Op op("fsdp_reduce", {anchor});
-    return op.finish(anchor, [self = shared_from_this(), &unit](autograd::Backward& /*back*/) {
-      self->after_backward(unit);
-    });
+    // The exit marker keeps the scheduler alive. This one must not: the scheduler holds it.
+    return op.finish(anchor, [this, &unit](autograd::Backward& /*back*/) { after_backward(unit); });
   }
 
   /// Returns whether any output needs a gradient.
