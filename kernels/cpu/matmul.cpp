@@ -2,35 +2,13 @@
 #include "shardgrad/kernels/cpu/onednn.h"
 #include "shardgrad/kernels/cpu/parallel.h"
 #include "shardgrad/kernels/launch.h"
+#include "shardgrad/kernels/matrices.h"
 
 namespace shardgrad::kernels::cpu {
 namespace {
 
-/// The matrices in `dtype`, each row-major or column-major as BLAS wants. Converting keeps the
-/// order.
-Array dense(const Array& x, DType dtype) {
-  const std::int64_t rows = x.size(-2);
-  const std::int64_t columns = x.size(-1);
-  const bool column_major = rows > 1 && columns > 1 && x.stride(-2) == 1 && x.stride(-1) >= rows;
-  if (column_major) return cast(x.transpose(-2, -1), dtype).transpose(-2, -1);
-
-  const bool row_major =
-      (columns == 1 || x.stride(-1) == 1) && (rows == 1 || x.stride(-2) >= columns);
-  if (!row_major || x.dtype() != dtype) return clone(x, dtype);
-  Shape strides = x.strides();  // a dimension of size 1 can have any stride, which BLAS refuses
-  strides[-1] = 1;
-  if (rows == 1) strides[-2] = columns;
-  return x.as_strided(x.shape(), strides);
-}
-
 void product_plus_bias(const Matmul& kernel) {
   const Array& result = kernel.out.array;
-  if (result.numel() == 0) return;
-  if (kernel.a.size(-1) == 0) {
-    if (!kernel.out.accumulate) fill(result, 0);
-    if (kernel.bias.defined()) write(kernel.bias, {result, true});
-    return;
-  }
 
   // What the CPU cannot multiply is widened first, which gives the same products.
   const bool batched = result.dim() == 3;
@@ -60,8 +38,8 @@ void product_plus_bias(const Matmul& kernel) {
 }  // namespace
 
 void run(const Matmul& kernel) {
-  const Sink sums = kernel.pre_activation.defined() ? Sink{kernel.pre_activation} : kernel.out;
-  product_plus_bias({kernel.a, kernel.b, sums, kernel.bias});
+  if (finish_if_empty(kernel)) return;
+  product_plus_bias({kernel.a, kernel.b, before_activation(kernel), kernel.bias});
   activate(kernel);
   sum_rows_of_a(kernel);
 }
