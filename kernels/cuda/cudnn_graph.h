@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "shardgrad/core/cuda/gpu.h"
+#include "shardgrad/core/dtype.h"
+#include "shardgrad/core/shape.h"
+
+struct cudnnContext;  // NOLINT(readability-identifier-naming)
+
+// Attention as a cuDNN graph. This hides NVIDIA's front end, which is slow to compile and optional.
+// Whatever cannot be done throws an Error that says why.
+namespace shardgrad::kernels::cuda {
+
+/// Of a tensor [batch, heads, positions, features].
+struct HeadsLayout {
+  /// As [batch, positions, heads, features] in memory.
+  static HeadsLayout by_position(const Shape& shape) {
+    const std::int64_t position = shape[1] * shape[3];
+    return {shape, {shape[2] * position, shape[3], position, 1}};
+  }
+  bool operator==(const HeadsLayout&) const = default;
+
+  Shape shape;
+  Shape strides;
+};
+
+/// All that a graph depends on. The output and the four gradients are laid out by position. The
+/// statistics are a contiguous float32 [batch, heads, queries].
+struct AttentionLayout {
+  bool operator==(const AttentionLayout&) const = default;
+
+  DType dtype;
+  HeadsLayout query;
+  HeadsLayout key;
+  HeadsLayout value;
+  float scale;
+  bool causal;
+};
+
+enum class AttentionPass : std::uint8_t { forward, backward, deterministic_backward };
+
+/// The card that graphs are made for.
+struct CudnnTarget {
+  int compute_capability;
+  cudnnContext* handle = nullptr;
+  /// In place of a handle, cuDNN's JSON description of a card: enough to check graphs without one.
+  std::string profile;
+};
+
+/// Loads cuDNN, and makes a handle that queues on the card's stream and is never destroyed.
+CudnnTarget open_cudnn(detail::Gpu& gpu);
+
+class AttentionGraph {
+ public:
+  /// Succeeds if cuDNN has an engine for the graph.
+  static std::unique_ptr<AttentionGraph> make(const CudnnTarget& target,
+                                              const AttentionLayout& layout, AttentionPass pass);
+  virtual ~AttentionGraph() = default;
+
+  /// Compiles the kernels, unless that has been done, and returns the bytes of their workspace.
+  virtual std::int64_t compile() = 0;
+  /// Takes the query, key, value, output and statistics; backward, also the gradients of the
+  /// output, query, key and value. Each starts on a multiple of 16 bytes.
+  virtual void run(std::span<void* const> tensors, void* workspace) = 0;
+};
+
+}  // namespace shardgrad::kernels::cuda
