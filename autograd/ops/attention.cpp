@@ -1,6 +1,8 @@
 #include "shardgrad/autograd/ops/attention.h"
 
 #include <cmath>
+#include <cstdlib>
+#include <functional>
 
 #include "shardgrad/autograd/ops/composite.h"
 #include "shardgrad/autograd/ops/elementwise.h"
@@ -37,6 +39,37 @@ Array allocate_by_position(const Shape& shape, DType dtype, Device device) {
   return Array({shape[0], shape[2], shape[1], shape[3]}, dtype, device).transpose(1, 2);
 }
 
+thread_local AttentionChoice last_choice;
+
+AttentionPath path_from_environment() {
+  const char* variable = std::getenv("SHARDGRAD_ATTENTION");
+  const std::string_view text = variable != nullptr ? variable : "";
+  if (text == "cudnn") return AttentionPath::cudnn;
+  if (text == "own") return AttentionPath::own;
+  check(text.empty() || text == "automatic",
+        "{}: SHARDGRAD_ATTENTION must be automatic, cudnn or own, got '{}'", name, text);
+  return AttentionPath::automatic;
+}
+
+std::string cudnn_objection(const kernels::AttentionProblem& problem) {
+  const Device device = problem.query.device();
+  if constexpr (built_with_cuda) {
+    if (device.type == DeviceType::cuda)
+      return kernels::cuda::cudnn_objection(Gpu::of(device), problem);
+  }
+  return "the tensors are not on a CUDA device";
+}
+
+/// Records the choice. `objection` may compile kernels, so it is called only if it matters.
+AttentionPath choose_path(AttentionPath asked, const std::function<std::string()>& objection) {
+  if (asked == AttentionPath::automatic) asked = path_from_environment();
+  std::string reason = asked == AttentionPath::own ? "the own path was asked for" : objection();
+  check(asked != AttentionPath::cudnn || reason.empty(),
+        "{}: cuDNN was asked for, but cannot be used: {}", name, reason);
+  last_choice = {reason.empty() ? AttentionPath::cudnn : AttentionPath::own, std::move(reason)};
+  return last_choice.path;
+}
+
 struct Settings {
   double scale;
   bool causal;
@@ -45,18 +78,21 @@ struct Settings {
 };
 
 Tensor fused(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& mask,
-             Settings settings) {
+             Settings settings, AttentionPath asked) {
   autograd::Op op(name, {query, key, value, mask});
   const Shape rows{query.size(0), query.size(1), query.size(2)};
   const Array out = allocate_by_position({rows[0], rows[1], rows[2], value.size(3)}, query.dtype(),
                                          query.device());
   const Array stats({rows[0], rows[1], rows[2], 2}, compute_type(query.dtype()), query.device());
-  kernels::launch(out.device(),
-                  kernels::Attention{{array_of(query), array_of(key), array_of(value),
-                                      optional_array(mask), out, stats, settings.scale,
-                                      settings.causal, settings.dropout, settings.random}});
+  kernels::AttentionProblem forward{
+      array_of(query), array_of(key),  array_of(value), optional_array(mask), out,
+      stats,           settings.scale, settings.causal, settings.dropout,     settings.random};
+  const bool with_cudnn =
+      choose_path(asked, [&] { return cudnn_objection(forward); }) == AttentionPath::cudnn;
+  forward.with_cudnn = with_cudnn;
+  kernels::launch(out.device(), kernels::Attention{forward});
   op.save({query, key, value, mask, wrap(out), wrap(stats)});
-  return op.finish(wrap(out), [settings](autograd::Backward& back) {
+  return op.finish(wrap(out), [settings, with_cudnn](autograd::Backward& back) {
     const auto saved = [&](std::size_t index) -> const Array& {
       return optional_array(back.saved(index));
     };
@@ -64,8 +100,8 @@ Tensor fused(const Tensor& query, const Tensor& key, const Tensor& value, const 
     for (std::size_t i = 0; i < grads.size(); ++i)
       grads[i] = allocate_by_position(saved(i).shape(), saved(i).dtype(), saved(i).device());
     const kernels::AttentionProblem problem{
-        saved(0), saved(1),       saved(2),        saved(3),         saved(4),
-        saved(5), settings.scale, settings.causal, settings.dropout, settings.random};
+        saved(0),       saved(1),        saved(2),         saved(3),        saved(4),  saved(5),
+        settings.scale, settings.causal, settings.dropout, settings.random, with_cudnn};
     kernels::launch(saved(0).device(), kernels::AttentionBackward{problem, array_of(back.grad()),
                                                                   grads[0], grads[1], grads[2]});
     for (std::size_t i = 0; i < grads.size(); ++i) back.add_grad(i, wrap(std::move(grads[i])));
@@ -106,6 +142,7 @@ Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, cons
     check(mask.dtype() == boolean || is_floating_point(mask.dtype()),
           "{}: the mask must be bool or floating-point, got {}", name, mask.dtype());
     if (mask.requires_grad() && is_grad_enabled()) {
+      choose_path(options.path, [] { return "the mask needs a gradient"; });
       return composite::scaled_dot_product_attention(query.to(dtype), key.to(dtype),
                                                      value.to(dtype), options);
     }
@@ -118,10 +155,12 @@ Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, cons
       options.dropout_p > 0 ? Generator::current().draw(scores) : RandomKey{}};
   Tensor out =
       fused(four_dimensional(query.to(dtype), batch), four_dimensional(key.to(dtype), key_batch),
-            four_dimensional(value.to(dtype), key_batch), mask, settings);
+            four_dimensional(value.to(dtype), key_batch), mask, settings, options.path);
   return batch.size() == 2
              ? out
              : as_result(out.reshape(with_matrix(batch, query.size(-2), value.size(-1))));
 }
+
+AttentionChoice last_attention_choice() { return last_choice; }
 
 }  // namespace shardgrad

@@ -29,8 +29,8 @@ std::set<std::string> declared_ops() {
   }
   collect(autograd / "tensor.h",
           std::regex(R"(  (?:Tensor|const Tensor&|std::vector<Tensor>) (\w+)\()"), names);
-  for (const char* other :
-       {"from_bytes", "manual_seed", "requires_grad_", "grad", "local", "full_tensor"}) {
+  for (const char* other : {"from_bytes", "manual_seed", "requires_grad_", "grad", "local",
+                            "full_tensor", "last_attention_choice"}) {
     names.erase(other);
   }
   return names;
