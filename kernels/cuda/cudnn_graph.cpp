@@ -152,7 +152,12 @@ class FrontEndGraph final : public AttentionGraph {
   std::int64_t compile() override {
     if (!workspace_bytes_) {
       std::int64_t bytes = 0;
-      attempt("cannot compile attention", [&] { return graph_.build_plans(); });
+      attempt("cannot compile attention", [&] {
+        fe::error_t status = graph_.build_plans();
+        // The front end's own message gives no cause.
+        if (status.is_bad()) status.err_msg += " " + fe::detail::get_last_error_string_();
+        return status;
+      });
       attempt("cannot size the workspace", [&] { return graph_.get_workspace_size(bytes); });
       workspace_bytes_ = bytes;
     }

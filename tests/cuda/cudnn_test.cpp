@@ -14,6 +14,10 @@ using sg::AttentionPath;
 using support::fails_with;
 using testing::HasSubstr;
 
+bool cudnn_is_missing(const std::string& reason) {
+  return reason.starts_with("this build has no cuDNN") || reason.starts_with("CUDA: cannot load");
+}
+
 // The real cuDNN checks the product's graphs against the description of a card.
 
 CudnnTarget described_card(int compute_capability) {
@@ -56,8 +60,7 @@ class CudnnGraphs : public testing::TestWithParam<int> {
  protected:
   void SetUp() override {
     const std::string reason = refusal(card(), packed({1, 1, 64, 64}), AttentionPass::forward);
-    if (reason.starts_with("this build has no cuDNN") || reason.starts_with("CUDA: cannot load"))
-      GTEST_SKIP() << reason;
+    if (cudnn_is_missing(reason)) GTEST_SKIP() << reason;
   }
 
   static CudnnTarget card() { return described_card(GetParam()); }
@@ -191,11 +194,11 @@ class CudnnOnACard : public CudaAttentionPaths {
     CudaAttentionPaths::SetUp();
     if (IsSkipped()) return;
     attend(random({1, 2, 64, 64}));
-    // Only a missing library or driver excuses cuDNN; any other objection fails the tests.
-    const std::string reason = sg::last_attention_choice().reason;
-    for (const char* excuse : {"this build has no cuDNN", "cannot load", "driver does not run"}) {
-      if (reason.find(excuse) != std::string::npos) GTEST_SKIP() << reason;
-    }
+    // Only its absence, or the simulator, excuses cuDNN; any other objection fails the tests.
+    const sg::AttentionChoice choice = sg::last_attention_choice();
+    const bool simulated = sg::cuda::get_device_name().starts_with("Simulated");
+    ASSERT_FALSE(simulated && choice.path == AttentionPath::cudnn);
+    if (simulated || cudnn_is_missing(choice.reason)) GTEST_SKIP() << choice.reason;
   }
 
   /// The output and the three gradients. Without `grad`, that of a sum, which repeats one element.
