@@ -50,3 +50,8 @@ set_target_properties(test_cuda_sim PROPERTIES
   ENABLE_EXPORTS ON RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 gtest_discover_tests(test_cuda_sim DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES
   PROPERTIES LABELS cuda-sim TIMEOUT 300)
+
+# Not every machine has protection keys, so the slower way to hide device memory is tested too.
+add_test(NAME cuda_sim.without_protection_keys COMMAND test_cuda_sim)
+set_tests_properties(cuda_sim.without_protection_keys PROPERTIES
+  LABELS cuda-sim TIMEOUT 300 ENVIRONMENT CUDA_SIM_NO_PKEYS=1)

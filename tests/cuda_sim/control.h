@@ -38,8 +38,8 @@ inline constexpr int schedule_count = 4;
 
 /// Chooses the order of blocks, warps and lanes, and when streams run. By the seed modulo 4:
 ///   0  every stream runs as late as it can;
-///   1  a device's first, third, ... created streams run at once, and the others late;
-///   2  the reverse, the default stream being among those that run at once;
+///   1  the first stream that the program created on a device runs at once, and the others late;
+///   2  the reverse;
 ///   3  streams catch up at random moments.
 void set_seed(std::uint64_t seed);
 

@@ -53,3 +53,10 @@ cudaError_t cuda_sim_launch(const cudaLaunchConfig_t* config, void (*kernel)(Par
   std::apply([&](const auto&... copy) { (call.describe(copy), ...); }, *copies);
   return cuda_sim::launch(config, std::move(call));
 }
+
+/// The runtime's header has this overload only for nvcc.
+template <class... Parameters>
+cudaError_t cudaFuncSetAttribute(void (*kernel)(Parameters...), cudaFuncAttribute attribute,
+                                 int value) {
+  return cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel), attribute, value);
+}

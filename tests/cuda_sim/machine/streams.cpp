@@ -1,7 +1,6 @@
 #include "cuda_sim/machine/streams.h"
 
 #include <algorithm>
-#include <array>
 
 #include "cuda_sim/machine/memory.h"
 #include "cuda_sim/machine/state.h"
@@ -24,7 +23,6 @@ struct Streams {
   }
   /// The default streams come first, by device.
   std::vector<StreamPtr> all;
-  std::array<int, max_devices> created = {};
 };
 std::vector<StreamPtr>& streams() { return immortal<Streams>().all; }
 
@@ -33,9 +31,9 @@ bool faulted() { return state().fault != cudaSuccess; }
 bool runs_now(const Stream& stream) {
   switch (state().seed % schedule_count) {
     case 1:
-      return stream.ordinal % 2 == 1;
+      return stream.ordinal == 1;
     case 2:
-      return stream.ordinal % 2 == 0;
+      return stream.ordinal != 1;
     case 3:
       return draw() % 8 == 0;
     default:
@@ -69,6 +67,15 @@ bool run_next(Stream& stream) {
   return true;
 }
 
+int free_ordinal(int device) {
+  int ordinal = 1;
+  const auto has_it = [&](const StreamPtr& stream) {
+    return stream->device == device && stream->ordinal == ordinal && !stream->destroyed;
+  };
+  while (std::ranges::any_of(streams(), has_it)) ++ordinal;
+  return ordinal;
+}
+
 std::vector<Point> ends_in_seeded_order() {
   std::vector<Point> ends;
   for (const StreamPtr& stream : streams()) {
@@ -82,8 +89,8 @@ std::vector<Point> ends_in_seeded_order() {
 
 cudaStream_t create_stream(int device, bool blocking) {
   std::erase_if(streams(), [](auto& stream) { return stream->destroyed && stream->queue.empty(); });
-  streams().push_back(std::make_shared<Stream>(Stream{
-      .device = device, .ordinal = ++immortal<Streams>().created[device], .blocking = blocking}));
+  streams().push_back(std::make_shared<Stream>(
+      Stream{.device = device, .ordinal = free_ordinal(device), .blocking = blocking}));
   return reinterpret_cast<cudaStream_t>(streams().back().get());
 }
 

@@ -34,7 +34,7 @@ struct Operation {
 
 struct Stream {
   int device = 0;
-  /// Counts a device's streams in order of creation, from 0 for its default stream.
+  /// 0 for a device's default stream, or else the lowest number that its live streams left free.
   int ordinal = 0;
   /// Whether it synchronises with the default stream.
   bool blocking = true;
