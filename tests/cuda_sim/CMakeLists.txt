@@ -2,9 +2,6 @@
 
 find_package(Threads REQUIRED)
 
-# Kernels and products are far too slow without optimisation. Sanitizers make -O2 slow to compile.
-set(CUDA_SIM_OPTIMIZATION $<IF:$<BOOL:${SHARDGRAD_SANITIZE}>,-O1,-O2> CACHE INTERNAL "")
-
 file(GLOB sources CONFIGURE_DEPENDS
   machine/*.cpp kernels/*.cpp runtime/*.cpp cublas/*.cpp nccl/*.cpp)
 add_library(cuda_sim OBJECT ${sources})
@@ -18,7 +15,12 @@ set_target_properties(cuda_sim PROPERTIES CXX_VISIBILITY_PRESET default)
 # Adds .cu files to a target, compiled as C++ for the simulator. Each goes through a wrapper, so the
 # file itself keeps its language for nvcc. The program must link cuda_sim itself.
 function(cuda_sim_kernels target)
-  set(options ${CUDA_SIM_OPTIMIZATION} -fno-strict-aliasing -Wno-unknown-pragmas)
+  # Kernels are far too slow without optimisation, but sanitizers make -O2 slow to compile.
+  set(options -O2)
+  if(SHARDGRAD_SANITIZE)
+    set(options -O1)
+  endif()
+  list(APPEND options -fno-strict-aliasing -Wno-unknown-pragmas)
   if(NOT SHARDGRAD_SANITIZE MATCHES undefined)
     # A device faults on a misaligned access, which the CPU would let pass.
     list(APPEND options -fsanitize=alignment -fsanitize-undefined-trap-on-error)

@@ -210,6 +210,7 @@ TEST(Kernels, LaunchLimits) {
   EXPECT_EQ(run({1, 1, 50000}, nothing), cudaErrorInvalidValue);
   EXPECT_EQ(run({1, 1, 0, on_first_device}, nothing), cudaErrorInvalidResourceHandle);
   ok(cudaSetDevice(0));
+  ok(cudaFuncSetAttribute(nothing, cudaFuncAttributeMaxDynamicSharedMemorySize, 0));
 }
 
 }  // namespace

@@ -58,8 +58,8 @@ bool frees_after_reading(bool waits) {
   copy(result.get(), buffer, reader);
   if (waits) owner.wait_for(reader);
   cudaFreeAsync(buffer, owner);
-  return cudaStreamSynchronize(owner) == cudaSuccess &&
-         cudaStreamSynchronize(reader) == cudaSuccess;
+  cudaStreamSynchronize(owner);
+  return fault_after_running().empty();
 }
 
 TEST(Streams, ABufferFreedTooEarlyIsAFault) {
