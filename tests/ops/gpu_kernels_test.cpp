@@ -11,6 +11,7 @@ namespace {
 namespace kernels = sg::kernels;
 using sg::Tensor;
 using sg::detail::Array;
+using sg::detail::array_of;
 using Tensors = std::vector<Tensor>;
 
 constexpr sg::Device gpu = sg::cuda::device();
