@@ -316,6 +316,21 @@ TEST_F(SimulatedMatmul, ALinearLayerRepeatsAsSingleCallsWithoutPlanning) {
   }
 }
 
+// Results alone would not show a wrong plan, because its refusal leads to a fallback.
+TEST_F(SimulatedMatmul, EveryLayoutOfBlasIsMultipliedWhereItLies) {
+  for (const std::int64_t offset : {0, 4, 1}) {
+    for (const std::int64_t batch : {-1, 3}) {
+      for (const Order order : std::span(orders).first<4>()) {
+        const Operands operands({.batch = batch, .a = order, .b = order, .offset = offset}, card);
+        const cuda_sim::Counters before = cuda_sim::counters();
+        operands.multiply();
+        EXPECT_EQ(cuda_sim::counters().matmuls, before.matmuls + 1);
+        EXPECT_EQ(cuda_sim::counters().kernel_launches, before.kernel_launches);
+      }
+    }
+  }
+}
+
 TEST_F(SimulatedMatmul, FallsBackWhenTheHeuristicFindsNoEpilogue) {
   const auto without_epilogues = [] {
     expect_every_epilogue_matches({.a = Order::columns});
