@@ -13,5 +13,5 @@ foreach(program train_gpt train_mlp train_transformer)
   add_library(${program}_main OBJECT ${program}.cpp)  # the tests link it to the simulator too
   target_link_libraries(${program}_main PUBLIC sample_support)
   add_executable(${program})
-  target_link_libraries(${program} PRIVATE ${program}_main shardgrad)
+  target_link_libraries(${program} PRIVATE ${program}_main sample_support shardgrad)
 endforeach()

@@ -14,7 +14,7 @@ target_compile_options(test_support PRIVATE -O0)
 # Idle threads sleep, so that tests running side by side do not spin against each other.
 function(shardgrad_test_program name objects library label prefix)
   add_executable(${name})
-  target_link_libraries(${name} PRIVATE ${objects} ${library} GTest::gtest_main)
+  target_link_libraries(${name} PRIVATE ${objects} test_support ${library} GTest::gtest_main)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES TEST_PREFIX "${prefix}"
     TEST_FILTER "-*.DISABLED_*"
@@ -66,9 +66,9 @@ if(SHARDGRAD_WITH_CUDA)
     shardgrad_test_program(sim_cuda cuda_tests simulated cuda-sim sim.)
     target_sources(sim_cuda PRIVATE cuda/simulated/step_test.cpp)
     target_compile_options(sim_cuda PRIVATE -O0)
-    target_link_libraries(sim_cuda PRIVATE sample_support)
+    target_link_libraries(sim_cuda PRIVATE sample_support simulated)
     add_executable(sim_train_gpt)
-    target_link_libraries(sim_train_gpt PRIVATE train_gpt_main simulated)
+    target_link_libraries(sim_train_gpt PRIVATE train_gpt_main sample_support simulated)
     set_target_properties(sim_train_gpt PROPERTIES OUTPUT_NAME train_gpt)
     set_target_properties(sim_train_gpt sim_cuda PROPERTIES
       RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/sim)
