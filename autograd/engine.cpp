@@ -204,12 +204,13 @@ class Pass {
           "pass retain_graph to run it again",
           node.name);
     for (const Saved& saved : node.saved) backward.saved_.push_back(saved.unpack(node.name));
-    node.backward(backward);
-    if (detect_anomaly_) check_gradients(node);
-    if (!options_.retain_graph && !node.saved.empty()) {
-      node.saved.clear();
-      node.backward = nullptr;
+    if (options_.retain_graph || node.saved.empty()) {
+      node.backward(backward);
+    } else {
+      node.saved.clear();  // first, so that the op may overwrite what nobody else holds
+      std::exchange(node.backward, nullptr)(backward);
     }
+    if (detect_anomaly_) check_gradients(node);
   }
 
   void check_gradients(const Node& node) {

@@ -27,6 +27,8 @@ class Array {
   const Shape& strides() const { return strides_; }
   std::int64_t size(std::int64_t dim) const { return shape_[dim]; }
   std::int64_t stride(std::int64_t dim) const { return strides_[dim]; }
+  /// Of the first element in the storage.
+  std::int64_t offset() const { return offset_; }
   std::int64_t dim() const { return shape_.size(); }
   std::int64_t numel() const { return shape_.numel(); }
   std::int64_t nbytes() const { return numel() * element_size(dtype_); }

@@ -153,7 +153,7 @@ struct SoftmaxBackward {
 };
 
 struct CrossEntropyProblem {
-  const Array& logits;   // [rows, classes]
+  const Array& logits;   // [rows, classes]; on a GPU, there may be gaps between the rows
   const Array& targets;  // [rows], int64
   const Array& stats;    // [rows, 2], in the compute type: written forward, read backward
   std::int64_t ignore_index;
@@ -167,8 +167,8 @@ struct CrossEntropy {
 
 struct CrossEntropyBackward {
   CrossEntropyProblem problem;
-  const Array& grad;  // [rows], in the compute type
-  const Array& logits_grad;
+  const Array& grad;         // [rows], in the compute type
+  const Array& logits_grad;  // laid out like the logits, which it may overwrite
 };
 
 /// All arrays but `stats` are [batch, heads, positions, features], with any strides.
@@ -184,6 +184,10 @@ struct AttentionProblem {
   double dropout;
   detail::RandomKey random;  // numbered as the elements of the scores
   bool with_cudnn = false;
+
+  /// If the query, key and value are the thirds of one dense array, as after a joint projection,
+  /// how many elements apart they start; otherwise 0. Their gradients are then laid out alike.
+  std::int64_t packing() const;
 };
 
 /// softmax(scale query keyᵀ + mask) value, without storing the scores.

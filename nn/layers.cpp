@@ -47,8 +47,8 @@ LayerNorm::LayerNorm(const Dims& normalized_shape, double eps, bool elementwise_
   if (elementwise_affine) init::ones_(weight);
 }
 
-Tensor LayerNorm::forward(const Tensor& x) const {
-  return layer_norm(x, shape_, weight, bias, eps_);
+Tensor LayerNorm::forward(const Tensor& x, NormOutput output) const {
+  return layer_norm(x, shape_, weight, bias, eps_, output);
 }
 
 std::string LayerNorm::extra_repr() const { return fmt::format("{}, eps={}", shape_, eps_); }
@@ -61,7 +61,9 @@ RMSNorm::RMSNorm(const Dims& normalized_shape, std::optional<double> eps, bool e
   if (elementwise_affine) init::ones_(weight);
 }
 
-Tensor RMSNorm::forward(const Tensor& x) const { return rms_norm(x, shape_, weight, eps_); }
+Tensor RMSNorm::forward(const Tensor& x, NormOutput output) const {
+  return rms_norm(x, shape_, weight, eps_, output);
+}
 
 std::string RMSNorm::extra_repr() const { return fmt::format("{}", shape_); }
 

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 
+#include "shardgrad/autograd/ops/normalization.h"
 #include "shardgrad/autograd/ops/products.h"
 #include "shardgrad/nn/module.h"
 
@@ -33,7 +34,7 @@ class LayerNorm : public Module {
  public:
   explicit LayerNorm(const Dims& normalized_shape, double eps = 1e-5,
                      bool elementwise_affine = true, bool bias = true);
-  Tensor forward(const Tensor& x) const;
+  Tensor forward(const Tensor& x, NormOutput output = NormOutput::wide) const;
   std::string extra_repr() const override;
 
   Tensor& weight;
@@ -48,7 +49,7 @@ class RMSNorm : public Module {
  public:
   explicit RMSNorm(const Dims& normalized_shape, std::optional<double> eps = {},
                    bool elementwise_affine = true);
-  Tensor forward(const Tensor& x) const;
+  Tensor forward(const Tensor& x, NormOutput output = NormOutput::wide) const;
   std::string extra_repr() const override;
 
   Tensor& weight;

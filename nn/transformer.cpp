@@ -107,8 +107,8 @@ Tensor TransformerEncoderLayer::forward(Tensor x, const AttentionMasks& masks) c
     return drop(linear2(drop(options_.activation(linear1(h)))));
   };
   if (options_.norm_first) {
-    x = x + attend(norm1(x));
-    return x + feed_forward(norm2(x));
+    x = x + attend(norm1(x, NormOutput::lowered));
+    return x + feed_forward(norm2(x, NormOutput::lowered));
   }
   x = norm1(x + attend(x));
   return norm2(x + feed_forward(x));

@@ -39,6 +39,22 @@ Array allocate_by_position(const Shape& shape, DType dtype, Device device) {
   return Array({shape[0], shape[2], shape[1], shape[3]}, dtype, device).transpose(1, 2);
 }
 
+/// Those of a joint projection share one array, which its backward then takes without copying.
+std::array<Array, 3> allocate_gradients(const kernels::AttentionProblem& problem) {
+  const Array& query = problem.query;
+  if (const std::int64_t apart = problem.packing()) {
+    const Array all({3 * query.numel()}, query.dtype(), query.device());
+    const auto third = [&](int i) {
+      return all.as_strided(query.shape(), query.strides(), i * apart);
+    };
+    return {third(0), third(1), third(2)};
+  }
+  const auto like = [](const Array& x) {
+    return allocate_by_position(x.shape(), x.dtype(), x.device());
+  };
+  return {like(query), like(problem.key), like(problem.value)};
+}
+
 thread_local AttentionChoice last_choice;
 
 AttentionPath path_from_environment() {
@@ -96,12 +112,10 @@ Tensor fused(const Tensor& query, const Tensor& key, const Tensor& value, const 
     const auto saved = [&](std::size_t index) -> const Array& {
       return optional_array(back.saved(index));
     };
-    std::array<Array, 3> grads;
-    for (std::size_t i = 0; i < grads.size(); ++i)
-      grads[i] = allocate_by_position(saved(i).shape(), saved(i).dtype(), saved(i).device());
     const kernels::AttentionProblem problem{
         saved(0),       saved(1),        saved(2),         saved(3),        saved(4),  saved(5),
         settings.scale, settings.causal, settings.dropout, settings.random, with_cudnn};
+    std::array<Array, 3> grads = allocate_gradients(problem);
     kernels::launch(saved(0).device(), kernels::AttentionBackward{problem, array_of(back.grad()),
                                                                   grads[0], grads[1], grads[2]});
     for (std::size_t i = 0; i < grads.size(); ++i) back.add_grad(i, wrap(std::move(grads[i])));

@@ -1,7 +1,10 @@
 #include "shardgrad/autograd/ops/losses.h"
 
+#include "shardgrad/autograd/ops/creation.h"
 #include "shardgrad/autograd/ops/elementwise.h"
+#include "shardgrad/autograd/ops/indexing.h"
 #include "shardgrad/autograd/ops/normalization.h"
+#include "shardgrad/autograd/ops/products.h"
 #include "shardgrad/autograd/ops/support.h"
 
 namespace shardgrad {
@@ -25,28 +28,56 @@ DType pairwise_type(const char* op, const Tensor& input, const Tensor& target) {
   return promote_types(widened(input), widened(target));
 }
 
-/// One loss for each row of `logits`, in the compute type.
-Tensor class_losses(const Tensor& logits, const Tensor& targets, CrossEntropyOptions options) {
+/// One loss for each row of `logits`, in the compute type. Columns beyond `classes` are padding,
+/// and hold zeros.
+Tensor class_losses(const Tensor& logits, std::int64_t classes, const Tensor& targets,
+                    CrossEntropyOptions options) {
   Op op("cross_entropy", {logits, targets});
   const Array rows = as_rows(array_of(logits));
-  const Array classes = kernels::contiguous(index_array("cross_entropy", targets));
+  const Array wanted = kernels::contiguous(index_array("cross_entropy", targets));
   const Array stats({rows.size(0), 2}, compute_type(rows.dtype()), rows.device());
   const Array losses(targets.shape(), stats.dtype(), rows.device());
-  kernels::launch(rows.device(), kernels::CrossEntropy{{rows, classes, stats, options.ignore_index,
-                                                        options.label_smoothing},
-                                                       losses});
-  op.save({wrap(rows), wrap(classes), wrap(stats)});
-  return op.finish(wrap(losses), [options, shape = logits.shape()](Backward& back) {
+  kernels::launch(rows.device(),
+                  kernels::CrossEntropy{{rows.narrow(1, 0, classes), wanted, stats,
+                                         options.ignore_index, options.label_smoothing},
+                                        losses});
+
+  op.save({wrap(rows), wrap(wanted), wrap(stats)});
+  return op.finish(wrap(losses), [options, classes, shape = logits.shape()](Backward& back) {
     const Array& rows = array_of(back.saved(0));
-    const Array logits_grad(shape, rows.dtype(), rows.device());
-    const kernels::CrossEntropyProblem problem{rows, array_of(back.saved(1)),
-                                               array_of(back.saved(2)), options.ignore_index,
-                                               options.label_smoothing};
+    // Logits are often a step's largest tensor, and dead by now.
+    const Array rows_grad = reuse_or_allocate(rows);
+    if (!rows_grad.same_view(rows))
+      kernels::fill(rows_grad.narrow(1, classes, rows.size(1) - classes), 0);
     kernels::launch(rows.device(),
                     kernels::CrossEntropyBackward{
-                        problem, kernels::contiguous(array_of(back.grad())), logits_grad});
-    back.add_grad(0, wrap(logits_grad));
+                        {rows.narrow(1, 0, classes), array_of(back.saved(1)),
+                         array_of(back.saved(2)), options.ignore_index, options.label_smoothing},
+                        kernels::contiguous(array_of(back.grad())),
+                        rows_grad.narrow(1, 0, classes)});
+    back.add_grad(0, wrap(rows_grad.view(shape)));
   });
+}
+
+Tensor class_loss(const Tensor& logits, std::int64_t classes, const Tensor& targets,
+                  CrossEntropyOptions options) {
+  const Tensor losses = class_losses(logits, classes, targets, options);
+  if (options.reduction != Reduction::mean)
+    return reduce(losses, options.reduction, widened(logits));
+  return (losses.sum() / maximum((targets != options.ignore_index).sum(), 1)).to(widened(logits));
+}
+
+void check_smoothing(const char* op, double smoothing) {
+  check(smoothing >= 0 && smoothing <= 1, "{}: label_smoothing must be between 0 and 1, got {}", op,
+        smoothing);
+}
+
+/// With rows of zeros below, up to a multiple of `unit`.
+Tensor padded(const Tensor& x, std::int64_t unit) {
+  if (!x.defined() || x.size(0) % unit == 0) return x;
+  Shape rest = x.shape();
+  rest[0] = unit - x.size(0) % unit;
+  return cat({x, zeros(rest, {.dtype = x.dtype(), .device = x.device()})});
 }
 
 }  // namespace
@@ -55,8 +86,7 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& targets, CrossEntropyOp
   check_floating("cross_entropy", logits);
   check(logits.dim() >= 1, "cross_entropy: the logits need a dimension of classes");
   const double smoothing = options.label_smoothing;
-  check(smoothing >= 0 && smoothing <= 1,
-        "cross_entropy: label_smoothing must be between 0 and 1, got {}", smoothing);
+  check_smoothing("cross_entropy", smoothing);
   const std::int64_t class_dim = logits.dim() == 1 ? 0 : 1;
 
   if (is_floating_point(targets.dtype())) {
@@ -78,10 +108,27 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& targets, CrossEntropyOp
   Tensor classes_last = logits;
   for (std::int64_t dim = class_dim; dim + 1 < logits.dim(); ++dim)
     classes_last = classes_last.transpose(dim, dim + 1);
-  const Tensor losses = class_losses(classes_last, targets, options);
-  if (options.reduction != Reduction::mean)
-    return reduce(losses, options.reduction, widened(logits));
-  return (losses.sum() / maximum((targets != options.ignore_index).sum(), 1)).to(widened(logits));
+  return class_loss(classes_last, logits.size(class_dim), targets, options);
+}
+
+Tensor linear_cross_entropy(const Tensor& x, const Tensor& weight, const Tensor& targets,
+                            const Tensor& bias, CrossEntropyOptions options) {
+  constexpr const char* name = "linear_cross_entropy";
+  check_floating(name, x);
+  check_smoothing(name, options.label_smoothing);
+  check(x.dim() >= 1 && weight.dim() == 2 && x.size(-1) == weight.size(1) &&
+            targets.shape() == Shape(x.shape().begin(), x.shape().end() - 1),
+        "{}: expected an input [..., features], a weight [classes, features] and targets [...], "
+        "got {}, {} and {}",
+        name, x.shape(), weight.shape(), targets.shape());
+  if (bias.defined()) {
+    check(bias.shape() == Shape{weight.size(0)}, "{}: bias {} does not fit weight {}", name,
+          bias.shape(), weight.shape());
+  }
+  // Tensor cores need aligned rows, and padding the weight costs far less than copying the logits.
+  const std::int64_t unit = x.device().type == DeviceType::cuda ? 64 : 1;
+  return class_loss(linear(x, padded(weight, unit), padded(bias, unit)), weight.size(0), targets,
+                    options);
 }
 
 Tensor mse_loss(const Tensor& input, const Tensor& target, Reduction reduction) {

@@ -18,6 +18,12 @@ struct CrossEntropyOptions {
 /// without that dimension, or probabilities, with it. The mean is over the targets that are not
 /// ignored; if there are none it is 0, where PyTorch gives NaN.
 Tensor cross_entropy(const Tensor& logits, const Tensor& targets, CrossEntropyOptions options = {});
+/// `cross_entropy` of the logits `linear(x, weight, bias)`, for `x` [..., features] and class
+/// indices
+/// [...]. On a GPU it keeps its speed for any number of classes, such as GPT-2's 50,257.
+Tensor linear_cross_entropy(const Tensor& x, const Tensor& weight, const Tensor& targets,
+                            const Tensor& bias = {}, CrossEntropyOptions options = {});
+
 Tensor mse_loss(const Tensor& input, const Tensor& target, Reduction reduction = Reduction::mean);
 Tensor binary_cross_entropy_with_logits(const Tensor& logits, const Tensor& targets,
                                         Reduction reduction = Reduction::mean);

@@ -31,7 +31,7 @@ Tensor softmax_along(const char* name, const Tensor& x, std::int64_t dim, bool l
 }
 
 Tensor normalise(const char* name, const Tensor& x, const Shape& normalized, const Tensor& weight,
-                 const Tensor& bias, double eps, bool centred) {
+                 const Tensor& bias, double eps, bool centred, NormOutput output) {
   check_floating(name, x);
   const std::int64_t trailing = normalized.size();
   check(trailing > 0 && trailing <= x.dim() &&
@@ -43,7 +43,7 @@ Tensor normalise(const char* name, const Tensor& x, const Shape& normalized, con
     check(affine.shape() == normalized, "{}: the weight and bias must have shape {}, got {}", name,
           normalized, affine.shape());
   }
-  const Array out(x.shape(), widened(x), x.device());
+  const Array out(x.shape(), output == NormOutput::wide ? widened(x) : lowered(x), x.device());
   Op op(name, {x, weight, bias});
   const Array rows = as_rows(array_of(x), trailing);
   const Array scale = kernels::contiguous(optional_array(weight));
@@ -74,15 +74,16 @@ Tensor log_softmax(const Tensor& x, std::int64_t dim) {
 }
 
 Tensor layer_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& weight,
-                  const Tensor& bias, double eps) {
-  return normalise("layer_norm", x, normalized_shape, weight, bias, eps, true);
+                  const Tensor& bias, double eps, NormOutput output) {
+  return normalise("layer_norm", x, normalized_shape, weight, bias, eps, true, output);
 }
 
 Tensor rms_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& weight,
-                std::optional<double> eps) {
+                std::optional<double> eps, NormOutput output) {
   const double epsilon = x.dtype() == float64 ? std::numeric_limits<double>::epsilon()
                                               : std::numeric_limits<float>::epsilon();
-  return normalise("rms_norm", x, normalized_shape, weight, {}, eps.value_or(epsilon), false);
+  return normalise("rms_norm", x, normalized_shape, weight, {}, eps.value_or(epsilon), false,
+                   output);
 }
 
 }  // namespace shardgrad

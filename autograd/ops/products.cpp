@@ -19,7 +19,7 @@ Array folded(const Array& array, bool batched) {
 Array through(Activation activation, const Array& grad, const Tensor& saved) {
   using namespace kernels::functor;
   if (activation == Activation::none) return grad;
-  Array before(grad.shape(), grad.dtype(), grad.device());
+  Array before = reuse_or_allocate(grad);
   kernels::map(activation == Activation::relu ? Any(Gradient<Relu>{}) : Any(Gradient<GeluTanh>{}),
                {grad, array_of(saved)}, before);
   return before;
@@ -60,8 +60,10 @@ Tensor product(const char* name, const Tensor& a, const Tensor& b, const Tensor&
                       .bias = kernels::contiguous(optional_array(bias)),
                       .activation = epilogue(activation),
                       .pre_activation = keeps_argument ? folded(argument, batched) : argument});
-  // `b` is saved uncast: it is usually a weight, and a copy would outlive the release of a shard.
-  op.save({op.needs_grad(1) ? wrap(left) : Tensor(), op.needs_grad(0) ? b : Tensor(),
+  // A converted copy of a sharded weight would outlive its release, so that one is converted twice.
+  const TensorImpl& weight = impl_of(b).base ? *impl_of(b).base : impl_of(b);
+  const Array& kept = weight.shard ? array_of(b) : right;
+  op.save({op.needs_grad(1) ? wrap(left) : Tensor(), op.needs_grad(0) ? wrap(kept) : Tensor(),
            wrap(activation == Activation::relu ? out : argument)});
 
   return op.finish(wrap(out), [=](autograd::Backward& back) {

@@ -33,6 +33,12 @@ inline std::int64_t wrap_dim_of(const char* op, std::int64_t dim, const Tensor& 
 /// The elements as a contiguous matrix whose rows are the last `trailing` dimensions.
 Array as_rows(const Array& array, std::int64_t trailing = 1);
 
+/// Memory for a result that is shaped like `input`: its own, if nothing else can see that.
+inline Array reuse_or_allocate(const Array& input) {
+  if (input.sole_owner() && input.is_contiguous()) return input;
+  return {input.shape(), input.dtype(), input.device()};
+}
+
 /// Marks a view of an op's temporary as a tensor of its own, which may be written in place.
 inline Tensor as_result(Tensor view) {
   impl_of(view).base = nullptr;

@@ -28,6 +28,16 @@ Tensor reshaped(const char* name, const Tensor& x, const Shape& shape) {
   });
 }
 
+/// The gradient of the whole, if those of its parts already lie together as the parts did.
+Array rejoined(Backward& back, std::size_t count, const Shape& shape, const Shape& strides,
+               const auto& cut) {
+  Array whole = array_of(back.grad(0)).as_strided(shape, strides);
+  for (std::size_t i = 0; i < count; ++i) {
+    if (!back.has_grad(i) || !cut(whole, i).same_view(array_of(back.grad(i)))) return {};
+  }
+  return whole;
+}
+
 /// Views that `cut(array, i)` makes of different elements. Backward cuts the gradient alike.
 template <class Cut>
 std::vector<Tensor> parts(const char* name, const Tensor& x, std::size_t count, bool cover_all,
@@ -36,7 +46,10 @@ std::vector<Tensor> parts(const char* name, const Tensor& x, std::size_t count, 
   std::vector<Tensor> views;
   views.reserve(count);
   for (std::size_t i = 0; i < count; ++i) views.push_back(view_of(x, cut(array_of(x), i)));
-  return op.finish(std::move(views), [=](Backward& back) {
+  return op.finish(std::move(views), [=, shape = x.shape(), strides = x.strides()](Backward& back) {
+    if (const Array joined = cover_all ? rejoined(back, count, shape, strides, cut) : Array();
+        joined.defined())
+      return back.add_grad(0, wrap(joined));
     const kernels::Sink whole =
         cover_all ? grad_sink(back, 0) : kernels::Sink{zeroed_grad_sink(back, 0), true};
     for (std::size_t i = 0; i < count; ++i)

@@ -35,12 +35,16 @@ HeadsLayout readable_layout(const Array& x) {
 }
 
 AttentionLayout layout_of(const AttentionProblem& problem) {
+  const auto read_in_place = [](const Array& x) {
+    return starts_aligned(x) && readable_layout(x) == layout_of(x);
+  };
   return {problem.query.dtype(),
           readable_layout(problem.query),
           readable_layout(problem.key),
           readable_layout(problem.value),
           static_cast<float>(problem.scale),
-          problem.causal};
+          problem.causal,
+          problem.packing() > 0 && read_in_place(problem.query) && read_in_place(problem.key)};
 }
 
 /// The tensors of one call, in the graph's order. One that does not lie as the graph expects is
@@ -54,8 +58,8 @@ class Arguments {
   }
 
   void read(const Array& x) { read(x, HeadsLayout::by_position(x.shape())); }
-  void write(const Array& x) {
-    if (!add(x, HeadsLayout::by_position(x.shape()))) late_copies_.emplace_back(arrays_.back(), x);
+  void write(const Array& x, const HeadsLayout& layout) {
+    if (!add(x, layout)) late_copies_.emplace_back(arrays_.back(), x);
   }
   /// cuDNN keeps one number for each query, in the first half of the array.
   void add_stats(const Array& stats) { arrays_.push_back(stats); }
@@ -174,7 +178,7 @@ std::string cudnn_objection(Gpu& gpu, const AttentionProblem& problem) {
 void run_cudnn(Gpu& gpu, const Attention& kernel) {
   const AttentionLayout layout = layout_of(kernel.problem);
   Arguments arguments(kernel.problem, layout);
-  arguments.write(kernel.problem.out);
+  arguments.write(kernel.problem.out, HeadsLayout::by_position(kernel.problem.out.shape()));
   arguments.add_stats(kernel.problem.stats);
   state_of<Cudnn>(gpu).run(layout, &Plan::forward, arguments);
 }
@@ -185,9 +189,9 @@ void run_cudnn(Gpu& gpu, const AttentionBackward& kernel) {
   arguments.read(kernel.problem.out);
   arguments.add_stats(kernel.problem.stats);
   arguments.read(kernel.grad);
-  arguments.write(kernel.query_grad);
-  arguments.write(kernel.key_grad);
-  arguments.write(kernel.value_grad);
+  arguments.write(kernel.query_grad, layout.gradient_of(layout.query));
+  arguments.write(kernel.key_grad, layout.gradient_of(layout.key));
+  arguments.write(kernel.value_grad, layout.gradient_of(layout.value));
   state_of<Cudnn>(gpu).run(layout, &Plan::backward, arguments);
 }
 

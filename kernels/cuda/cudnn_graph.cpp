@@ -118,9 +118,9 @@ void add_attention(fe::graph::Graph& graph, const AttentionLayout& layout, Atten
       .set_deterministic_algorithm(pass == AttentionPass::deterministic_backward);
   const auto grads = graph.sdpa_backward(query, key, value, input(Id::out, out),
                                          input(Id::grad, out), input(Id::stats, stats), options);
-  output(grads[0], Id::query_grad, HeadsLayout::by_position(layout.query.shape));
-  output(grads[1], Id::key_grad, HeadsLayout::by_position(layout.key.shape));
-  output(grads[2], Id::value_grad, HeadsLayout::by_position(layout.value.shape));
+  output(grads[0], Id::query_grad, layout.gradient_of(layout.query));
+  output(grads[1], Id::key_grad, layout.gradient_of(layout.key));
+  output(grads[2], Id::value_grad, layout.gradient_of(layout.value));
 }
 
 class FrontEndGraph final : public AttentionGraph {

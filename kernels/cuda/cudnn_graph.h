@@ -28,7 +28,7 @@ struct HeadsLayout {
   Shape strides;
 };
 
-/// All that a graph depends on. The output and the four gradients are laid out by position. The
+/// All that a graph depends on. The output and its gradient are laid out by position. The
 /// statistics are a contiguous float32 [batch, heads, queries].
 struct AttentionLayout {
   bool operator==(const AttentionLayout&) const = default;
@@ -39,6 +39,11 @@ struct AttentionLayout {
   HeadsLayout value;
   float scale;
   bool causal;
+  bool packed = false;
+
+  HeadsLayout gradient_of(const HeadsLayout& input) const {
+    return packed ? input : HeadsLayout::by_position(input.shape);
+  }
 };
 
 enum class AttentionPass : std::uint8_t { forward, backward, deterministic_backward };

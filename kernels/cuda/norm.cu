@@ -117,6 +117,10 @@ __global__ void __launch_bounds__(row_block_size)
       unrolled<Width>([&](int k) { x[k] = (x[k] - mean) * scale; });
       return Both{unpack(grad, job.grad.dtype), x};
     };
+    // Asked for now, so that it arrives while the sums are taken.
+    Fetched<T, Width> so_far{};
+    if (job.accumulate && own_column < n)
+      so_far = fetch<T, Width>(job.x_grad, row * n + own_column);
     Both held{};
     if (own_column < n) held = load_at(own_column);
 
@@ -145,7 +149,9 @@ __global__ void __launch_bounds__(row_block_size)
     through_mean = job.centred ? block_sum(through_mean) / n : 0;
     through_scale = block_sum(through_scale) / n;
     for_each_pack<Width>(n, held, load_at, [&](std::int64_t column, const Both& terms) {
-      Values sum = job.accumulate ? load<T, Width>(job.x_grad, row * n + column) : Values{};
+      if (job.accumulate && column != own_column)
+        so_far = fetch<T, Width>(job.x_grad, row * n + column);
+      Values sum = unpack(so_far, job.x_grad.dtype);
       const Values weight = load_or<T, Width>(job.weight, column, 1);
       unrolled<Width>([&](int k) {
         sum[k] += scale *
@@ -183,7 +189,7 @@ void run(Gpu& gpu, const NormBackward& kernel) {
   const bool is_wide = job.n % wide == 0 && allow_wide(job.grad, job.x, job.weight, job.x_grad);
   with_real_packs(kernel.stats.dtype(), is_wide, [&]<class T, int Width>() {
     // Every block adds a row to the partial sums, so there are just enough to fill the card.
-    constexpr int threads_per_multiprocessor = 2048;
+    constexpr int threads_per_multiprocessor = 1024;  // what its registers hold
     const unsigned threads = threads_for(job.n / Width, row_block_size);
     const std::int64_t blocks = std::min<std::int64_t>(
         job.rows, threads_per_multiprocessor / threads * gpu.properties().multiprocessors);

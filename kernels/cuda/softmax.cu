@@ -12,6 +12,7 @@ struct Rows {
   Elements elements;
   std::int64_t count;
   std::int64_t n;
+  std::int64_t pitch;
   bool is_wide;
 
   template <class... Others>
@@ -19,6 +20,7 @@ struct Rows {
       : elements(elements_of(matrix)),
         count(matrix.size(0)),
         n(matrix.size(1)),
+        pitch(count > 1 ? matrix.stride(0) : n),
         is_wide(allow_wide(elements, elements_of(others)...)) {}
 
   Grid grid(const Gpu& gpu) const {
@@ -27,7 +29,7 @@ struct Rows {
 
   template <class T, class Body>
   __device__ __forceinline__ void for_each_pack(std::int64_t row, Body body) const {
-    sweep<T>(elements, row * n, (row + 1) * n, is_wide, body);
+    sweep<T>(elements, row * pitch, row * pitch + n, is_wide, body);
   }
 };
 
@@ -129,7 +131,7 @@ __global__ void __launch_bounds__(row_block_size)
     }
     if (threadIdx.x != 0) continue;
     const T log_sum = std::log(all.sum);
-    const T chosen = read<T>(logits.elements, row * logits.n + target);
+    const T chosen = read<T>(logits.elements, row * logits.pitch + target);
     losses[row] =
         log_sum + (1 - labels.smoothing) * (all.peak - chosen) + labels.smoothing * gaps / logits.n;
     labels.stats[2 * row] = all.peak;
@@ -154,7 +156,7 @@ __global__ void __launch_bounds__(row_block_size)
     const T scale = grad * std::exp(-labels.stats[2 * row + 1]);
     const T even_share = grad * labels.smoothing / logits.n;
     const T target_share = grad * (1 - labels.smoothing);
-    const std::int64_t chosen = row * logits.n + target;
+    const std::int64_t chosen = row * logits.pitch + target;
     logits.for_each_pack<T>(row, [&]<int Width>(std::int64_t index, Pack<T, Width> x) {
       const int hit = chosen >= index && chosen < index + Width ? chosen - index : -1;
       unrolled<Width>([&](int k) {

@@ -7,7 +7,10 @@
 namespace shardgrad::kernels::cuda {
 namespace {
 
-constexpr int terms_per_thread = 32;
+// A small array gives each thread few terms: it is the wait for memory that takes the time.
+constexpr int most_terms = 32;
+constexpr int fewest_terms = 8;
+constexpr std::int64_t small_array = 1 << 22;
 
 /// Sums each chunk of the n terms of [outer, n, inner] into [outer, chunks, inner]. That is the
 /// work of teams of `down` by `across` threads, both powers of two.
@@ -19,6 +22,7 @@ struct ChunkSums {
   std::int64_t inner;
   int across;
   int down;
+  int terms;  // for each thread
   std::int64_t chunks;
   std::int64_t strips;  // of `across` packs, in `inner`
   std::int64_t teams;
@@ -55,12 +59,12 @@ __global__ void __launch_bounds__(block_size) sum_chunks(const ChunkSums job) {
     const std::int64_t team = first_team + thread / team_size;
     const std::int64_t row = team / job.strips;
     const std::int64_t column = (team % job.strips * job.across + thread % job.across) * Width;
-    const std::int64_t first = row % job.chunks * job.down * terms_per_thread + level;
+    const std::int64_t first = row % job.chunks * job.down * job.terms + level;
     const bool active = team < job.teams && column < job.inner;
     const std::int64_t left = active ? ceil_div(job.n - first, job.down) : 0;
-    Pack<T, Width> total = sum_terms<T, Width>(
-        job.x, (row / job.chunks * job.n + first) * job.inner + column, job.down * job.inner,
-        left < terms_per_thread ? left : terms_per_thread);
+    Pack<T, Width> total =
+        sum_terms<T, Width>(job.x, (row / job.chunks * job.n + first) * job.inner + column,
+                            job.down * job.inner, left < job.terms ? left : job.terms);
 
     // The upper half hands its sums to the lower. Each thread writes once, so one barrier does.
     for (int half = job.down / 2; half > 0; half /= 2) {
@@ -99,7 +103,7 @@ void run(Gpu& gpu, const Sum& kernel) {
 
   // A long row is summed as `wide` columns, and those in the next round.
   const bool folded =
-      is_wide && job.inner == 1 && job.n % wide == 0 && job.n > block_size * terms_per_thread;
+      is_wide && job.inner == 1 && job.n % wide == 0 && job.n > block_size * most_terms;
   if (folded) {
     job.n /= wide;
     job.inner = wide;
@@ -110,7 +114,8 @@ void run(Gpu& gpu, const Sum& kernel) {
   const std::int64_t packs = is_wide ? job.inner / wide : job.inner;
   job.across = power_of_two_for(packs, is_wide ? 8 : warp_size);
   job.down = power_of_two_for(ceil_div(job.n, 4), block_size / job.across);
-  job.chunks = std::max<std::int64_t>(ceil_div(job.n, job.down * terms_per_thread), 1);
+  job.terms = x.numel() < small_array && job.n > job.down * most_terms ? fewest_terms : most_terms;
+  job.chunks = std::max<std::int64_t>(ceil_div(job.n, job.down * job.terms), 1);
   job.strips = ceil_div(packs, job.across);
   job.teams = outer * job.chunks * job.strips;
 

@@ -27,9 +27,9 @@ GptBlock::GptBlock(const GptConfig& config)
 }
 
 sg::Tensor GptBlock::forward(sg::Tensor x) const {
-  const sg::Tensor normed = norm1(x);
+  const sg::Tensor normed = norm1(x, sg::NormOutput::lowered);
   x = x + drop(attention(normed, normed, normed, nn::AttentionMasks{.is_causal = true}));
-  return x + drop(down(up(norm2(x), sg::Activation::gelu_tanh)));
+  return x + drop(down(up(norm2(x, sg::NormOutput::lowered), sg::Activation::gelu_tanh)));
 }
 
 Gpt::Gpt(const GptConfig& config)
@@ -43,14 +43,18 @@ Gpt::Gpt(const GptConfig& config)
   nn::init::normal_(positions->weight, 0, weight_deviation);
 }
 
-sg::Tensor Gpt::forward(const sg::Tensor& ids) const {
+sg::Tensor Gpt::features(const sg::Tensor& ids) const {
   sg::Tensor x = drop(tokens(ids) + positions(sg::arange(ids.size(1), {.device = ids.device()})));
   for (const auto& block : *blocks) x = config.recompute ? sg::checkpoint(block, x) : block(x);
-  return sg::linear(norm(x), tokens->weight);
+  return norm(x, sg::NormOutput::lowered);
+}
+
+sg::Tensor Gpt::forward(const sg::Tensor& ids) const {
+  return sg::linear(features(ids), tokens->weight);
 }
 
 sg::Tensor Gpt::forward(const sg::Tensor& ids, const sg::Tensor& targets) const {
-  return sg::cross_entropy(forward(ids).flatten(0, 1), targets.flatten());
+  return sg::linear_cross_entropy(features(ids), tokens->weight, targets);
 }
 
 }  // namespace samples

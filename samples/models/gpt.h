@@ -35,6 +35,8 @@ struct GptBlock : sg::nn::Module {
 /// GPT-2: learned positions, pre-norm blocks, and a head tied to the embedding.
 struct Gpt : sg::nn::Module {
   explicit Gpt(const GptConfig& config);
+  /// What the head reads.
+  sg::Tensor features(const sg::Tensor& ids) const;
   /// Logits [batch, positions, vocab] for ids [batch, positions].
   sg::Tensor forward(const sg::Tensor& ids) const;
   sg::Tensor forward(const sg::Tensor& ids, const sg::Tensor& targets) const;

@@ -92,6 +92,23 @@ TEST_F(Fused, scaled_dot_product_attention_across_tiles) {
   }
 }
 
+TEST_F(Fused, scaled_dot_product_attention_on_a_joint_projection) {
+  // Thirds that are neighbours, that come in another order, and that overlap.
+  for (const std::array<int, 3> thirds : {std::array{0, 1, 2}, {2, 1, 0}, {1, 1, 1}, {0, 0, 2}}) {
+    const auto with = [=](auto attention) {
+      return [=](const Tensors& x) {
+        const Tensors parts = x[0].chunk(3, -1);
+        const auto heads = [&](int i) {
+          return parts[thirds.at(i)].view({2, 5, 2, 8}).transpose(1, 2);
+        };
+        return attention(heads(0), heads(1), heads(2), {.is_causal = true});
+      };
+    };
+    expect_twins(with(sg::scaled_dot_product_attention),
+                 with(sg::composite::scaled_dot_product_attention), {noise({2, 5, 48})});
+  }
+}
+
 TEST_F(Fused, scaled_dot_product_attention_with_masks) {
   const Tensors inputs = attention_inputs(41, 199);
   const Tensor late_keys = sg::arange(199) >= 100;  // hides the whole first tile
@@ -172,6 +189,37 @@ TEST_F(Fused, cross_entropy) {
           [&](const Tensors& x) { return sg::composite::cross_entropy(x[0], targets, options); },
           {noise(shape) * 2});
     }
+  }
+}
+
+TEST_F(Fused, cross_entropy_overwrites_only_logits_that_nobody_holds) {
+  for (const sg::Device device : op_tests::devices()) {
+    const Tensor x = noise({64, 256}).to(device).requires_grad_();
+    const Tensor targets = sg::arange(64, {.device = device});
+    const Tensor held = x * 2;
+    sg::cross_entropy(held, targets).backward();
+    EXPECT_TRUE(support::identical(held, x * 2));
+
+    const Tensor expected = x.grad();
+    x.set_grad({});
+    const Tensor loss = sg::cross_entropy(x + x, targets);
+    loss.backward({}, {.retain_graph = true});
+    sg::reset_peak_memory_stats(device);
+    const std::int64_t before = sg::memory_stats(device).live_bytes;
+    loss.backward();
+    EXPECT_LT(sg::memory_stats(device).peak_bytes - before, x.numel());
+    EXPECT_TRUE(support::close(x.grad(), expected * 2));
+  }
+}
+
+TEST_F(Fused, norms_can_round_as_a_product_would) {
+  for (const sg::Device device : op_tests::devices()) {
+    const Tensor x = noise({5, 24}).to(device);
+    const sg::Autocast precision(sg::bfloat16);
+    EXPECT_TRUE(support::identical(sg::layer_norm(x, {24}, {}, {}, 1e-5, sg::NormOutput::lowered),
+                                   sg::layer_norm(x, {24}).to(sg::bfloat16)));
+    EXPECT_TRUE(support::identical(sg::rms_norm(x, {24}, {}, {}, sg::NormOutput::lowered),
+                                   sg::rms_norm(x, {24}).to(sg::bfloat16)));
   }
 }
 

@@ -56,6 +56,14 @@ Result forward_and_backward(const Case& test, const Variant& variant, std::vecto
   return result;
 }
 
+/// A GPU reports a bad index only when it is waited for.
+std::vector<Tensor> run_and_wait(const Case& test, const std::vector<Tensor>& inputs,
+                                 Device device) {
+  std::vector<Tensor> outputs = test.expression(inputs);
+  if (device.type == DeviceType::cuda) cuda::synchronize(device);
+  return outputs;
+}
+
 void expect_same(const std::vector<Tensor>& actual, const std::vector<Tensor>& expected,
                  DType precision, const char* what) {
   ASSERT_EQ(actual.size(), expected.size()) << what;
@@ -94,11 +102,8 @@ class OpTest : public testing::Test {
   static void check_error(const Case& test) {
     for (const Device device : devices()) {
       const std::vector<Tensor> inputs = make_inputs(test, {}, device);
-      const auto run_and_wait = [&] {
-        test.expression(inputs);
-        if (device.type == DeviceType::cuda) cuda::synchronize(device);
-      };
-      EXPECT_TRUE(support::fails_with(run_and_wait, {test.expression.error}));
+      EXPECT_TRUE(support::fails_with([&] { run_and_wait(test, inputs, device); },
+                                      {test.expression.error}));
     }
   }
 
@@ -123,7 +128,7 @@ class OpTest : public testing::Test {
     const std::vector<Tensor> inputs = make_inputs(test, variant, device);
     std::vector<Tensor> outputs;
     try {
-      outputs = test.expression(inputs);
+      outputs = run_and_wait(test, inputs, device);
     } catch (const Error& error) {
       const std::string first_word = row_.name.substr(0, row_.name.find('_'));
       EXPECT_THAT(error.what(), testing::ContainsRegex("^" + first_word + "[a-z_]*: "));

@@ -64,12 +64,13 @@ TEST(Pitfall, embedding_and_cross_entropy_name_an_index_out_of_range) {
       const Tensor indices = sg::full({2000}, 49, {.device = device});
       indices[-1].fill_(bad);
       const std::string value = ' ' + std::to_string(bad) + ' ';
-      EXPECT_TRUE(
-          fails_with([&] { sg::embedding(indices, sg::zeros({50, 600}, {.device = device})); },
-                     {"embedding", value, "size 50"}));
-      EXPECT_TRUE(
-          fails_with([&] { sg::cross_entropy(sg::zeros({2000, 50}, {.device = device}), indices); },
-                     {"cross_entropy", value, "50 classes"}));
+      // A GPU reports it when a value is read.
+      EXPECT_TRUE(fails_with(
+          [&] { sg::embedding(indices, sg::zeros({50, 600}, {.device = device})).to(sg::cpu); },
+          {"embedding", value, "size 50"}));
+      EXPECT_TRUE(fails_with(
+          [&] { sg::cross_entropy(sg::zeros({2000, 50}, {.device = device}), indices).item(); },
+          {"cross_entropy", value, "50 classes"}));
     }
   }
 }
