@@ -71,11 +71,12 @@ class Card final : public Gpu {
     };
     cudaError_t status = request();
     if (status == cudaErrorMemoryAllocation) {
+      cudaGetLastError();
       empty_cache();
       status = request();
     }
     if (status != cudaErrorMemoryAllocation) check_cuda(status, "cudaMallocAsync");
-    cudaGetLastError();
+    if (status != cudaSuccess) cudaGetLastError();
     return status == cudaSuccess ? static_cast<std::byte*>(start) : nullptr;
   }
 
@@ -102,6 +103,8 @@ class Card final : public Gpu {
   }
 
   void download(const std::byte* device, std::span<std::byte> host) override {
+    // A copy to pageable memory would wait inside the driver, where it can hold up other threads.
+    check_cuda(cudaStreamSynchronize(stream_), "cudaStreamSynchronize");
     check_cuda(cudaMemcpyAsync(host.data(), device, host.size(), cudaMemcpyDeviceToHost, stream_),
                "cudaMemcpyAsync");
     synchronize();
@@ -125,6 +128,8 @@ class Card final : public Gpu {
     const std::scoped_lock lock(mutex_);
     if (!failure_.empty()) throw Error(std::exchange(failure_, {}));
     if (fault_->raised == 0) return;
+    // Another thread's kernel may still be filling it in.
+    check_cuda(cudaStreamSynchronize(stream_), "cudaStreamSynchronize");
     const IndexFault fault = std::exchange(*fault_, {});
     check(!fault.is_class, "{}: target {} is out of range for {} classes", fault.op, fault.value,
           fault.limit);

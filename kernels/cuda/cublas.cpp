@@ -112,7 +112,7 @@ void* bias_address(const Matmul& kernel) {
 /// Matrices as they lie in memory, in cuBLASLt's terms.
 struct Layout {
   explicit Layout(const Array& x)
-      : transposed(is_column_major(x)),
+      : transposed(x.size(-1) > 1 && is_column_major(x)),
         rows(x.size(transposed ? -2 : -1)),
         columns(x.size(transposed ? -1 : -2)),
         leading(columns == 1 ? rows : x.stride(transposed ? -1 : -2)),

@@ -93,7 +93,8 @@ class Arguments {
 std::unique_ptr<AttentionGraph> backward_graph(const CudnnTarget& target,
                                                const AttentionLayout& layout) {
   const Shape& query = layout.query.shape;
-  const std::int64_t scores = query[0] * query[1] * query[2] * layout.key.shape[2];
+  constexpr std::int64_t tile = 64;
+  const std::int64_t scores = query[0] * query[1] * detail::round_up(query[2], tile) * detail::round_up(layout.key.shape[2], tile);
   if (scores * element_size(layout.dtype) <= largest_deterministic_workspace) {
     try {
       return AttentionGraph::make(target, layout, AttentionPass::deterministic_backward);
