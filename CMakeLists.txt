@@ -6,6 +6,7 @@ option(SHARDGRAD_BUILD_PROGRAMS "Build the samples and tools" ${PROJECT_IS_TOP_L
 option(SHARDGRAD_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(SHARDGRAD_WERROR "Treat compiler warnings as errors" OFF)
 set(SHARDGRAD_MPI AUTO CACHE STRING "The MPI back end: ON, OFF, or AUTO to use it if found")
+set(SHARDGRAD_GLOO AUTO CACHE STRING "The Gloo back end: ON, OFF, or AUTO to use it if found")
 set(SHARDGRAD_CUDA AUTO CACHE STRING "The CUDA back end: ON, OFF, or AUTO to use it if found")
 set(SHARDGRAD_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize: address,undefined or thread")
 

@@ -159,6 +159,7 @@ class Pass {
     if (!leaf.grad.defined() && !leaf.destination.defined() && grad.sole_owner() &&
         grad.is_contiguous()) {
       leaf.grad = std::move(grad);
+      leaf.grad.storage().classify(MemoryKind::gradients);
     } else {
       kernels::write(grad, leaf.sink(node.outputs[0]));
     }

@@ -41,6 +41,7 @@ kernels::Sink Leaf::sink(const Port& port) {
   if (!accumulate)
     grad = destination.defined() ? destination : Array(port.shape, port.dtype, port.device);
   grad.storage().bump_version();
+  if (!destination.defined()) grad.storage().classify(MemoryKind::gradients);
   return {grad, accumulate};
 }
 

@@ -8,10 +8,9 @@ namespace {
 
 /// Calls `body(run, its elements in local)` for each run that this rank owns.
 void for_each_run(const Tensor& tensor, const Array& local, const auto& body) {
-  const Shard* shard = impl_of(tensor).shard.get();
   const Array flat = local.flat();
   std::int64_t offset = 0;
-  for (const Run& run : shard != nullptr ? shard->runs : std::vector{Run{0, tensor.numel()}}) {
+  for (const Run& run : placement_of(tensor).runs) {
     body(run, flat.narrow(0, offset, run.count));
     offset += run.count;
   }
@@ -25,6 +24,7 @@ void apply(const Initializer& recipe, const Tensor& tensor, const Array& local) 
     return;
   }
   for_each_run(tensor, local, [&](Run run, const Array& part) {
+    if (recipe.source) return recipe.source(run, part);
     if (!recipe.distribution) return kernels::fill(part, recipe.a);
     kernels::launch(
         part.device(),
@@ -37,10 +37,24 @@ Array deferred_array(const Shape& shape, DType dtype, Device device) {
   return Array::released(shape, dtype, device, "a parameter was read before it was initialised");
 }
 
+/// The runs that hold `count` of a rank's elements, from its `first`.
+std::vector<Run> narrowed(const std::vector<Run>& runs, std::int64_t first, std::int64_t count) {
+  std::vector<Run> kept;
+  std::int64_t start = 0;
+  for (const Run& run : runs) {
+    const std::int64_t from = std::max(first, start);
+    const std::int64_t to = std::min(first + count, start + run.count);
+    if (from < to) kept.push_back({run.first + from - start, to - from});
+    start += run.count;
+  }
+  return kept;
+}
+
 void rebind(TensorImpl& impl, Array array) {
   impl.array = std::move(array);
   if (!impl.origin.node) return;
   Port& port = impl.origin.node->outputs[0];
+  port.shape = impl.array.shape();
   port.dtype = impl.array.dtype();
   port.device = impl.array.device();
   impl.origin.node->leaf->grad = {};
@@ -53,6 +67,12 @@ Tensor deferred_tensor(const Shape& shape, DType dtype, Device device,
   Tensor tensor = wrap(deferred_array(shape, dtype, device));
   impl_of(tensor).pending = std::make_unique<Initializer>(initializer);
   impl_of(tensor).pending->key = Generator::current().draw_for_parameter();
+  return tensor;
+}
+
+Tensor lazy_tensor(const Shape& shape, DType dtype, std::function<void(Run, const Array&)> source) {
+  Tensor tensor = wrap(deferred_array(shape, dtype, cpu));
+  impl_of(tensor).pending = std::make_unique<Initializer>(Initializer{.source = std::move(source)});
   return tensor;
 }
 
@@ -84,45 +104,95 @@ const Array& local_grad(const Tensor& tensor) {
                                                     : optional_array({});
 }
 
-ShardGroup* shard_group(const Tensor& tensor) {
-  const auto& shard = impl_of(tensor).shard;
-  return shard ? shard->group.get() : nullptr;
+const Placement* find_placement(const Tensor& tensor) { return impl_of(tensor).placement.get(); }
+
+Placement placement_of(const Tensor& tensor) {
+  const Placement* placement = find_placement(tensor);
+  return placement != nullptr ? *placement : Placement{tensor.shape(), {{0, tensor.numel()}}};
 }
 
-void take_local(const Tensor& tensor, const Array& whole, const Array& local) {
-  if (shard_group(tensor) == nullptr) return kernels::copy(whole, local);
-  const Array flat = kernels::reshape(whole, {whole.numel()});
+Shape whole_shape(const Tensor& tensor) {
+  const Placement* placement = find_placement(tensor);
+  return placement != nullptr ? placement->shape : tensor.shape();
+}
+
+bool is_elsewhere(const Tensor& tensor) {
+  const Placement* placement = find_placement(tensor);
+  return placement != nullptr && placement->elsewhere;
+}
+
+void set_placement(const Tensor& tensor, Placement placement) {
+  impl_of(tensor).placement = std::make_shared<const Placement>(std::move(placement));
+}
+
+Tensor placed_like(const Tensor& tensor, const Array& local) {
+  if (find_placement(tensor) == nullptr) return wrap(local);
+  Tensor placed = wrap(
+      Array::released(whole_shape(tensor), local.dtype(), local.device(),
+                      "a tensor of a sharded state dict was read; use local() or full_tensor()"));
+  impl_of(placed).placement = impl_of(tensor).placement;
+  impl_of(placed).shard = std::make_unique<Shard>(Shard{local});
+  return placed;
+}
+
+void take_local(const Tensor& tensor, const Tensor& whole, const Array& local) {
+  const TensorImpl& source = impl_of(whole);
+  if (source.pending && source.pending->source) return apply(*source.pending, tensor, local);
+  if (source.shard && source.placement->runs == placement_of(tensor).runs)
+    return kernels::copy(source.shard->value.view(local.shape()), local);
+  if (find_placement(tensor) == nullptr) return kernels::copy(array_of(whole), local);
+  const Array flat = kernels::reshape(array_of(whole), {whole.numel()});
   for_each_run(tensor, local, [&](Run run, const Array& part) {
     kernels::copy(flat.narrow(0, run.first, run.count), part);
   });
 }
 
 Array assemble(const Tensor& tensor, const Array& local) {
-  ShardGroup* group = shard_group(tensor);
-  if (group == nullptr) return local;
-  const Array whole = kernels::zeros({tensor.numel()}, local.dtype(), local.device());
+  const Placement* placement = find_placement(tensor);
+  if (placement == nullptr) return local;
+  const Array whole = kernels::zeros({placement->shape.numel()}, local.dtype(), local.device());
   for_each_run(tensor, local, [&](Run run, const Array& part) {
-    kernels::copy(part, whole.narrow(0, run.first, run.count));
+    if (!placement->duplicate) kernels::copy(part, whole.narrow(0, run.first, run.count));
   });
-  group->sum_over_ranks(whole.as_bytes());  // only one rank's byte is not 0, so every bit survives
-  return whole.view(tensor.shape());
+  // Only one rank's byte is not 0, so every bit survives.
+  for (const auto& group : placement->groups) group->sum_over_ranks(whole.as_bytes());
+  return whole.view(placement->shape);
 }
 
-void assign(const Tensor& tensor, const Array& whole) {
+void assign(const Tensor& tensor, const Tensor& whole) {
   TensorImpl& impl = impl_of(tensor);
+  if (tensor.is_same(whole)) return;
   if (impl.pending) impl.array.storage().acquire();
   impl.pending = nullptr;
   take_local(tensor, whole, local_value(tensor));
   local_value(tensor).storage().bump_version();
 }
 
-void make_sharded(const Tensor& tensor, Shard shard, Array gathered) {
+void make_split(const Tensor& tensor, Placement placement, const Shape& part) {
   TensorImpl& impl = impl_of(tensor);
-  impl.shard = std::make_unique<Shard>(std::move(shard));
+  const Array own = deferred_array(part, tensor.dtype(), tensor.device());
+  own.storage().classify(MemoryKind::weights);
+  set_placement(tensor, std::move(placement));
+  if (!impl.pending) {
+    own.storage().acquire();
+    take_local(tensor, wrap(impl.array), own);
+  }
+  rebind(impl, own);
+}
+
+void make_sharded(const Tensor& tensor, std::int64_t first, const Array& value,
+                  std::shared_ptr<ShardGroup> group, Array gathered) {
+  TensorImpl& impl = impl_of(tensor);
+  Placement placement = placement_of(tensor);
+  placement.runs = narrowed(placement.runs, first, value.numel());
+  placement.groups.insert(placement.groups.begin(), std::move(group));
+  set_placement(tensor, std::move(placement));
+  impl.shard = std::make_unique<Shard>(Shard{value});
   if (impl.pending) {
-    apply(*std::exchange(impl.pending, nullptr), tensor, impl.shard->value);
+    apply(*std::exchange(impl.pending, nullptr), tensor, value);
   } else {
-    take_local(tensor, impl.array, impl.shard->value);
+    kernels::copy(kernels::reshape(impl.array, {tensor.numel()}).narrow(0, first, value.numel()),
+                  value);
   }
   rebind(impl, std::move(gathered));
 }
@@ -134,6 +204,7 @@ void convert_in_place(const Tensor& tensor, DType dtype, Device device) {
   check(!impl.shard && !(impl.origin.node && impl.origin.node->leaf->destination.defined()),
         "to: a parameter's dtype and device are fixed once it is wrapped; convert the model first");
   const Array converted = deferred_array(tensor.shape(), dtype, device);
+  converted.storage().classify(impl.array.storage().kind());
   if (!impl.pending) {
     converted.storage().acquire();
     kernels::copy(impl.array, converted);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -16,6 +17,8 @@ namespace shardgrad::detail {
 struct Run {
   std::int64_t first;
   std::int64_t count;
+
+  bool operator==(const Run&) const = default;
 };
 
 /// The ranks that own different parts of the same parameters.
@@ -29,11 +32,23 @@ class ShardGroup {
   virtual void sum_over_ranks(const Array& array) = 0;
 };
 
+class SplitLayer;
+
+struct Placement {
+  Shape shape;            // of the whole
+  std::vector<Run> runs;  // that this rank owns, in the order of its own elements
+  /// Summing over each of these in turn brings all parts together. The latest split comes first.
+  std::vector<std::shared_ptr<ShardGroup>> groups;
+  std::shared_ptr<const SplitLayer> layer;  // under tensor parallelism
+  bool elsewhere = false;                   // another pipeline stage has all of it
+  bool tied = false;                        // two pipeline stages have it
+  bool duplicate = false;                   // and this is the copy that does not count
+};
+
+/// What a rank keeps of a tensor whose own array is not, or not always, there.
 struct Shard {
   Array value;  // the runs, back to back
   Array grad;   // the same, or undefined
-  std::vector<Run> runs;
-  std::shared_ptr<ShardGroup> group;
 };
 
 /// A recipe that gives any element of a tensor without the others.
@@ -42,11 +57,15 @@ struct Initializer {
   double a = 0;
   double b = 0;
   RandomKey key;
+  /// If set, it fills a flat array with a run's values instead.
+  std::function<void(Run, const Array&)> source;
 };
 
 /// A tensor that gets its memory and values on first use, or from the wrapper that shards it.
 Tensor deferred_tensor(const Shape& shape, DType dtype, Device device,
                        const Initializer& initializer);
+/// A CPU tensor whose elements are read only as they are needed.
+Tensor lazy_tensor(const Shape& shape, DType dtype, std::function<void(Run, const Array&)> source);
 /// Replaces the recipe of a tensor that has not been used yet, or else applies it.
 void initialise(const Tensor& tensor, Initializer initializer);
 
@@ -54,17 +73,28 @@ const Array& local_value(const Tensor& tensor);
 /// Undefined if there is no gradient.
 const Array& local_grad(const Tensor& tensor);
 /// Null if this rank owns the whole tensor.
-ShardGroup* shard_group(const Tensor& tensor);
+const Placement* find_placement(const Tensor& tensor);
+/// The same with that spelt out.
+Placement placement_of(const Tensor& tensor);
+Shape whole_shape(const Tensor& tensor);
+bool is_elsewhere(const Tensor& tensor);
 
-/// Copies this rank's runs of `whole`, which is shaped like `tensor`, into `local`.
-void take_local(const Tensor& tensor, const Array& whole, const Array& local);
-/// The inverse, and a collective if the tensor is sharded.
+/// A tensor of the whole shape, of which this rank has `local`, placed like `tensor`.
+Tensor placed_like(const Tensor& tensor, const Array& local);
+/// Copies this rank's runs of `whole` into `local`. If that is deferred, the rest is never made.
+void take_local(const Tensor& tensor, const Tensor& whole, const Array& local);
+/// The inverse, and a collective if the tensor is split.
 Array assemble(const Tensor& tensor, const Array& local);
 /// Overwrites the tensor's value with `whole`.
-void assign(const Tensor& tensor, const Array& whole);
+void assign(const Tensor& tensor, const Tensor& whole);
 
-/// From now on the rank owns `shard` only, and `gathered` stands for the whole tensor.
-void make_sharded(const Tensor& tensor, Shard shard, Array gathered);
+/// From now on a whole tensor is only the runs of `placement`, seen in the shape `part`.
+void make_split(const Tensor& tensor, Placement placement, const Shape& part);
+/// From now on the rank owns only the elements from `first` on that fit in `value`, the others of
+/// `group` own the rest, and `gathered` stands for them all.
+void make_sharded(const Tensor& tensor, std::int64_t first, const Array& value,
+                  std::shared_ptr<ShardGroup> group, Array gathered);
+void set_placement(const Tensor& tensor, Placement placement);
 /// Changes a leaf's dtype and device for everyone who holds it.
 void convert_in_place(const Tensor& tensor, DType dtype, Device device);
 

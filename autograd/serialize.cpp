@@ -5,6 +5,27 @@
 
 namespace shardgrad {
 
+StateDict full_state_dict(StateDict sharded) {
+  for (auto& [name, tensor] : sharded) tensor = tensor.full_tensor();
+  return sharded;
+}
+
+Tensor from_file(const std::filesystem::path& path, DType dtype, std::int64_t offset) {
+  const detail::InputFile file(path);
+  const std::int64_t element = element_size(dtype);
+  const std::int64_t bytes = file.size() - offset;
+  detail::check(dtype != boolean, "from_file: not every byte is a bool; use uint8");
+  detail::check(offset >= 0 && bytes >= 0 && offset % element == 0 && bytes % element == 0,
+                "from_file: bytes {} to {} of {} are not whole, aligned {} elements", offset,
+                file.size(), path.string(), dtype);
+  if (bytes == 0) return detail::wrap({{0}, dtype, cpu});
+  const std::shared_ptr<std::byte> mapping = file.map();
+  const auto array =
+      detail::Array::released({bytes / element}, dtype, cpu, {}, {mapping, mapping.get() + offset});
+  array.storage().acquire();
+  return detail::wrap(array);
+}
+
 void save_safetensors(const std::filesystem::path& path, const StateDict& tensors,
                       const std::map<std::string, std::string>& metadata) {
   detail::SafetensorsEntries entries;

@@ -15,10 +15,17 @@ class SafetensorsReader;
 
 using StateDict = std::map<std::string, Tensor>;
 
+/// Makes every tensor whole. Sharded ones are gathered, so every rank must call this.
+StateDict full_state_dict(StateDict sharded);
+
 /// Writes a safetensors file. It appears whole or not at all, so an older one is never lost.
 void save_safetensors(const std::filesystem::path& path, const StateDict& tensors,
                       const std::map<std::string, std::string>& metadata = {});
 StateDict load_safetensors(const std::filesystem::path& path);
+
+/// A file's bytes from `offset` on, as a flat tensor that is read from disk only where it is used.
+/// Writing to the tensor does not change the file.
+Tensor from_file(const std::filesystem::path& path, DType dtype, std::int64_t offset = 0);
 
 /// A safetensors file, checked on opening, from which tensors are read one at a time.
 class SafetensorsFile {

@@ -62,6 +62,8 @@ Tensor Tensor::grad() const { return detail::wrap(detail::local_grad(*this)); }
 
 Tensor Tensor::local() const { return detail::wrap(detail::local_value(*this)); }
 
+Shape Tensor::full_shape() const { return detail::whole_shape(*this); }
+
 Tensor Tensor::full_tensor() const {
   return detail::wrap(detail::assemble(*this, detail::local_value(*this)));
 }
@@ -74,11 +76,11 @@ void Tensor::set_grad(const Tensor& grad) const {
     check(grad.shape() == expected, "set_grad: expected shape {}, got {}", expected, grad.shape());
   }
   const Array source = detail::optional_array(grad);
+  leaf.grad = {};
   if (shard != nullptr) {
     shard->grad = grad.defined() ? kernels::clone(source, shard->value.dtype()) : Array();
     return;
   }
-  leaf.grad = {};
   if (grad.defined()) kernels::write(source, leaf.sink(impl_->origin.node->outputs[0]));
 }
 

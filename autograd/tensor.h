@@ -91,6 +91,8 @@ class Tensor {
   Tensor local() const;
   /// All the elements, detached. A sharded parameter is gathered, so every rank must call this.
   Tensor full_tensor() const;
+  /// That tensor's shape. It differs from `shape()` only under tensor parallelism.
+  Shape full_shape() const;
 
   // Views, which share their elements with this tensor.
 

@@ -20,6 +20,7 @@ struct TensorImpl {
   std::uint32_t rewrites = 0;        // of this tensor, or of the base when the view was made
 
   std::unique_ptr<Initializer> pending;
+  std::shared_ptr<const Placement> placement;
   std::unique_ptr<Shard> shard;
 };
 

@@ -14,8 +14,11 @@ set(SHARDGRAD_PUBLIC_HEADERS
   autograd/ops/reductions.h
   nn/containers.h nn/init.h nn/layers.h nn/module.h nn/stateless.h nn/transformer.h
   optim/adam.h optim/clip.h optim/grad_scaler.h optim/optimizer.h optim/schedule.h optim/sgd.h
-  distributed/data/dataset.h distributed/data/loader.h distributed/ddp.h distributed/fsdp.h
-  distributed/parallel.h distributed/process_group.h distributed/run.h)
+  distributed/checkpointer.h distributed/data/dataset.h distributed/data/loader.h
+  distributed/data/sampler.h distributed/data_parallel.h distributed/ddp.h
+  distributed/differentiable.h distributed/fsdp.h distributed/mesh.h distributed/parallel.h
+  distributed/pipeline.h distributed/process_group.h distributed/run.h
+  distributed/tensor_parallel.h)
 
 # Includes read "shardgrad/core/shape.h" in the source tree, as they do once installed.
 set(include_root ${PROJECT_BINARY_DIR}/include)
@@ -30,7 +33,8 @@ endforeach()
 list(TRANSFORM SHARDGRAD_PUBLIC_HEADERS REPLACE "(.+)" "#include \"shardgrad/\\1\"\n"
      OUTPUT_VARIABLE includes)
 string(JOIN "" includes ${includes})
-file(CONFIGURE OUTPUT ${include_root}/shardgrad/shardgrad.h CONTENT "#pragma once\n\n${includes}")
+file(CONFIGURE OUTPUT ${include_root}/shardgrad/shardgrad.h CONTENT 
+     "#pragma once\n\n#define SHARDGRAD_VERSION \"${PROJECT_VERSION}\"\n\n${includes}")
 
 add_library(shardgrad_headers INTERFACE)
 target_compile_features(shardgrad_headers INTERFACE cxx_std_20)
@@ -43,7 +47,8 @@ endif()
 add_library(shardgrad_host OBJECT ${sources})
 target_link_libraries(shardgrad_host PUBLIC shardgrad_headers)
 target_link_libraries(shardgrad_host PRIVATE
-  fmt::fmt nlohmann_json::nlohmann_json OneDNN::OneDNN OpenMP::OpenMP_CXX Threads::Threads)
+  fmt::fmt nlohmann_json::nlohmann_json shardgrad::dnnl OpenMP::OpenMP_CXX Threads::Threads
+  ZLIB::ZLIB shardgrad::zstd)
 
 add_library(shardgrad STATIC)
 add_library(shardgrad::shardgrad ALIAS shardgrad)
@@ -64,10 +69,13 @@ if(SHARDGRAD_WITH_CUDA)
   target_link_libraries(shardgrad PRIVATE fmt::fmt CUDA::cudart_static)
 endif()
 
-if(MPI_CXX_FOUND)
+if(mpi IN_LIST SHARDGRAD_BACKENDS)
   target_link_libraries(shardgrad_host PRIVATE MPI::MPI_CXX)
-  set_property(SOURCE ${PROJECT_SOURCE_DIR}/distributed/backends/mpi.cpp
-               PROPERTY COMPILE_DEFINITIONS SHARDGRAD_WITH_MPI)
+  target_compile_definitions(shardgrad_host PRIVATE SHARDGRAD_WITH_MPI)
+endif()
+if(gloo IN_LIST SHARDGRAD_BACKENDS)
+  target_link_libraries(shardgrad_host PRIVATE shardgrad::gloo)
+  target_compile_definitions(shardgrad_host PRIVATE SHARDGRAD_WITH_GLOO)
 endif()
 
 # Kernels are optimised in every build type. They ignore errno and floating-point traps, which

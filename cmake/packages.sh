@@ -2,8 +2,8 @@
 
 build_packages=(
   g++ cmake ninja-build
-  libdnnl-dev libfmt-dev nlohmann-json3-dev libcli11-dev zlib1g-dev
-  libopenmpi-dev openmpi-bin
+  libdnnl-dev libfmt-dev nlohmann-json3-dev libcli11-dev zlib1g-dev libzstd-dev
+  libopenmpi-dev openmpi-bin libgloo-dev
   libgtest-dev libgmock-dev
 )
 

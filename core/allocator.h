@@ -20,10 +20,14 @@ class Allocator {
   /// The calling thread's allocator for `device`.
   static const std::shared_ptr<Allocator>& current(Device device);
 
+  /// Makes it the calling thread's, for a helper that works on a rank's behalf.
+  static void adopt(const std::shared_ptr<Allocator>& allocator);
+
   explicit Allocator(Device device = cpu);
 
-  std::byte* allocate(std::int64_t bytes);
-  void deallocate(std::byte* start, std::int64_t bytes);
+  std::byte* allocate(std::int64_t bytes, MemoryKind kind = MemoryKind::activations);
+  void deallocate(std::byte* start, std::int64_t bytes, MemoryKind kind = MemoryKind::activations);
+  void reclassify(std::int64_t bytes, MemoryKind from, MemoryKind to);
 
   MemoryStats stats() const;
   void reset_peak();
@@ -31,13 +35,13 @@ class Allocator {
 
  private:
   std::int64_t reserved_bytes() const;
+  void count(std::int64_t bytes, MemoryKind kind);
 
   Device device_;
   Gpu* gpu_;  // null on the CPU
   mutable std::mutex mutex_;
   HostCache host_;
-  std::int64_t live_bytes_ = 0;
-  std::int64_t peak_bytes_ = 0;
+  MemoryStats stats_;
 };
 
 }  // namespace shardgrad::detail

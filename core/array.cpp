@@ -9,14 +9,20 @@ Array::Array(const Shape& shape, DType dtype, Device device)
   storage_->acquire();
 }
 
-Array Array::released(const Shape& shape, DType dtype, Device device, std::string absence) {
+Array Array::released(const Shape& shape, DType dtype, Device device, std::string absence,
+                      std::shared_ptr<std::byte> borrowed) {
   check_sizes("tensor", shape);
   Array array;
   array.shape_ = shape;
   array.strides_ = contiguous_strides(shape);
   array.dtype_ = dtype;
-  array.storage_ = std::make_shared<Storage>(array.nbytes(), device, std::move(absence));
+  array.storage_ =
+      std::make_shared<Storage>(array.nbytes(), device, std::move(absence), std::move(borrowed));
   return array;
+}
+
+Array Array::window(std::string absence) const {
+  return released(shape_, dtype_, device(), std::move(absence), {storage_, bytes().data()});
 }
 
 bool Array::is_contiguous() const {

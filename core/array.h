@@ -20,7 +20,10 @@ class Array {
   /// Allocates contiguous, uninitialised elements.
   Array(const Shape& shape, DType dtype, Device device);
   /// The same without memory, until `storage().acquire()`. Reading it throws `absence`.
-  static Array released(const Shape& shape, DType dtype, Device device, std::string absence);
+  static Array released(const Shape& shape, DType dtype, Device device, std::string absence,
+                        std::shared_ptr<std::byte> borrowed = nullptr);
+  /// A contiguous array's memory under a storage of its own, which starts released.
+  Array window(std::string absence) const;
 
   bool defined() const { return storage_ != nullptr; }
   const Shape& shape() const { return shape_; }
@@ -43,7 +46,9 @@ class Array {
   /// Whether both are exactly the same elements in the same order.
   bool same_view(const Array& other) const;
   /// Whether nothing else can see these elements, so that they may be overwritten.
-  bool sole_owner() const { return storage_.use_count() == 1 && nbytes() == storage_->bytes(); }
+  bool sole_owner() const {
+    return storage_.use_count() == 1 && nbytes() == storage_->bytes() && !storage_->borrowed();
+  }
 
   template <class T>
   T* data() const {

@@ -10,6 +10,9 @@ thread_local bool tf32_allowed = false;
 
 int device_count() { return detail::Gpu::count(); }
 std::string get_device_name(Device device) { return detail::Gpu::of(device).properties().name; }
+std::int64_t get_device_memory(Device device) {
+  return detail::Gpu::of(device).properties().memory_bytes;
+}
 void synchronize(Device device) { detail::Gpu::of(device).synchronize(); }
 void set_allow_tf32(bool allow) { tf32_allowed = allow; }
 bool allow_tf32() { return tf32_allowed; }

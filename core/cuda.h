@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
 
 #include "shardgrad/core/device.h"
@@ -11,6 +12,8 @@ int device_count();
 inline bool is_available() { return device_count() > 0; }
 constexpr Device device(int index = 0) { return {DeviceType::cuda, index}; }
 std::string get_device_name(Device device = cuda::device());
+/// In bytes.
+std::int64_t get_device_memory(Device device = cuda::device());
 
 /// Ops on a GPU only queue their work. This waits for it, as reading a value does, and throws what
 /// went wrong meanwhile, such as an index out of range.

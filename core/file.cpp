@@ -1,6 +1,7 @@
 #include "shardgrad/core/file.h"
 
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -46,6 +47,21 @@ void InputFile::read(std::int64_t offset, std::span<std::byte> into) const {
   }
 }
 
+std::shared_ptr<std::byte> InputFile::map() const {
+  void* start =
+      mmap(nullptr, size_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, descriptor_, 0);
+  check_call(start != MAP_FAILED, "map", path_);
+  return {static_cast<std::byte*>(start),
+          [size = size_](std::byte* mapped) { munmap(mapped, size); }};
+}
+
+void sync_folder(const std::filesystem::path& folder) {
+  const int descriptor = open(folder.c_str(), O_RDONLY | O_CLOEXEC);
+  if (descriptor < 0) return;
+  fsync(descriptor);
+  close(descriptor);
+}
+
 AtomicFile::AtomicFile(std::filesystem::path path)
     : path_(std::move(path)),
       draft_(fmt::format("{}.{:08x}.partial", path_.string(), std::random_device()())),
@@ -70,12 +86,7 @@ void AtomicFile::write(std::span<const std::byte> bytes) {
 void AtomicFile::commit() {
   check_call(fsync(descriptor_) == 0 && rename(draft_.c_str(), path_.c_str()) == 0, "write", path_);
   draft_.clear();
-  // The new name is durable only once its folder is. Some file systems cannot sync a folder.
-  const int folder =
-      open(std::filesystem::absolute(path_).parent_path().c_str(), O_RDONLY | O_CLOEXEC);
-  if (folder < 0) return;
-  fsync(folder);
-  close(folder);
+  sync_folder(std::filesystem::absolute(path_).parent_path());
 }
 
 }  // namespace shardgrad::detail

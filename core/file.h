@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <span>
 
 namespace shardgrad::detail {
@@ -18,12 +19,17 @@ class InputFile {
   const std::filesystem::path& path() const { return path_; }
   std::int64_t size() const { return size_; }
   void read(std::int64_t offset, std::span<std::byte> into) const;
+  /// The whole file, which must not be empty, as memory. Writes to that stay private.
+  std::shared_ptr<std::byte> map() const;
 
  private:
   std::filesystem::path path_;
   int descriptor_;
   std::int64_t size_ = 0;
 };
+
+/// Makes the names in a folder durable, where the file system can.
+void sync_folder(const std::filesystem::path& folder);
 
 /// A file that appears under its name whole or not at all, even if the machine stops.
 class AtomicFile {

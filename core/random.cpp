@@ -20,20 +20,23 @@ Generator& Generator::current() {
 }
 
 RandomKey Generator::draw(const Shape& shape) {
-  if (!batch.position) return {derive(seed_, for_rank, this_rank().rank, draws_++), 0};
+  if (!batch.position)
+    return {
+        derive(counters.seed, for_rank, drawing_rank.value_or(this_rank().rank), counters.draws++),
+        0};
   const auto [step, first_sample, samples] = *batch.position;
-  const std::uint64_t key = derive(seed_, for_batch, step, module, batch.draws_by_module[module]++);
+  const std::uint64_t key =
+      derive(counters.seed, for_batch, step, module, batch.draws_by_module[module]++);
   const bool batch_major = !shape.empty() && shape[0] % samples == 0;
   return {key, batch_major ? shape.numel() / samples * first_sample : 0};
 }
 
 RandomKey Generator::draw_for_parameter() {
-  return {derive(seed_, for_parameter, parameters_++), 0};
+  return {derive(counters.seed, for_parameter, counters.parameters++), 0};
 }
 
 void Generator::reseed(std::uint64_t seed) {
-  seed_ = seed;
-  draws_ = parameters_ = 0;
+  counters = {seed};
   batch.draws_by_module.clear();
 }
 

@@ -18,11 +18,8 @@ struct BatchPosition {
 };
 
 /// All of a rank's random state. It holds counters only, so a copy replays the same numbers.
-class Generator {
- public:
+struct Generator {
   static Generator& current();
-
-  explicit Generator(std::uint64_t seed = 0) : seed_(seed) {}
 
   /// Numbers for an array of this shape. Inside a batch they depend on the step, the module, its
   /// draws so far and the samples' places in the global batch, and so not on the layout. Outside
@@ -43,10 +40,23 @@ class Generator {
   /// The key of the path of the module that is running.
   std::uint64_t module = 0;
 
- private:
-  std::uint64_t seed_;
-  std::uint64_t draws_ = 0;
-  std::uint64_t parameters_ = 0;
+  /// Between a column-parallel and a row-parallel layer, features and heads are one of equal parts.
+  struct Split {
+    int part = 0;
+    int parts = 1;
+    std::int64_t features = 0;  // in a part
+  };
+  Split split;
+  /// Ranks that must draw alike outside a batch all draw as this one.
+  std::optional<int> drawing_rank;
+
+  /// What a checkpoint keeps.
+  struct Counters {
+    std::uint64_t seed = 0;
+    std::uint64_t draws = 0;
+    std::uint64_t parameters = 0;
+  };
+  Counters counters;
 };
 
 std::uint64_t key_of(std::string_view text);

@@ -17,20 +17,24 @@ namespace shardgrad::detail {
 class Storage {
  public:
   /// Starts without memory. `absence` is the error for whoever reads it in that state.
-  Storage(std::int64_t bytes, Device device, std::string absence = {})
+  /// With `borrowed` memory, acquiring and releasing only show and hide that.
+  Storage(std::int64_t bytes, Device device, std::string absence,
+          std::shared_ptr<std::byte> borrowed)
       : bytes_(bytes),
         device_(device),
         allocator_(Allocator::current(device)),
+        borrowed_(std::move(borrowed)),
         absence_(std::move(absence)) {}
   Storage(const Storage&) = delete;
   Storage& operator=(const Storage&) = delete;
   ~Storage() { release(); }
 
   void acquire() {
-    if (!resident()) data_ = allocator_->allocate(bytes_);
+    if (!resident()) data_ = borrowed_ ? borrowed_.get() : allocator_->allocate(bytes_, kind_);
   }
   void release() {
-    if (resident()) allocator_->deallocate(std::exchange(data_, nullptr), bytes_);
+    if (resident() && !borrowed_) allocator_->deallocate(data_, bytes_, kind_);
+    data_ = nullptr;
   }
   bool resident() const { return data_ != nullptr; }
 
@@ -41,6 +45,15 @@ class Storage {
   std::int64_t bytes() const { return bytes_; }
   Device device() const { return device_; }
 
+  bool borrowed() const { return borrowed_ != nullptr; }
+
+  MemoryKind kind() const { return kind_; }
+  void classify(MemoryKind kind) {
+    if (kind == kind_) return;
+    if (resident() && !borrowed_) allocator_->reclassify(bytes_, kind_, kind);
+    kind_ = kind;
+  }
+
   /// Counts in-place writes, so that backward can tell that a saved value has changed.
   std::uint64_t version() const { return version_.load(std::memory_order_relaxed); }
   void bump_version() { version_.fetch_add(1, std::memory_order_relaxed); }
@@ -50,6 +63,8 @@ class Storage {
   std::int64_t bytes_;
   Device device_;
   std::shared_ptr<Allocator> allocator_;  // the thread that frees may not be the one that allocated
+  std::shared_ptr<std::byte> borrowed_;
+  MemoryKind kind_ = MemoryKind::activations;
   std::atomic<std::uint64_t> version_ = 0;
   std::string absence_;
 };

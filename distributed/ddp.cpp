@@ -3,11 +3,21 @@
 #include <algorithm>
 
 #include "shardgrad/autograd/ops/creation.h"
+#include "shardgrad/autograd/tensor_impl.h"
 #include "shardgrad/core/check.h"
 #include "shardgrad/distributed/replicas.h"
 
 namespace shardgrad::detail {
 namespace {
+
+std::function<void()> average_in(DType dtype, const Tensor& bucket, const dist::ProcessGroup& group,
+                                 const std::string& label) {
+  const Tensor travelling = bucket.to(dtype);
+  return [=, work = group.all_reduce_async(travelling, dist::ReduceOp::avg, label)]() mutable {
+    work.wait();
+    if (!travelling.is_same(bucket)) bucket.copy_(travelling);
+  };
+}
 
 /// Backward writes gradients straight into flat buckets. As soon as a bucket and those before it
 /// are full, its all-reduce starts, and runs while backward goes on.
@@ -15,7 +25,7 @@ class Reducer {
  public:
   Reducer(nn::NamedTensors parameters, dist::ProcessGroup group, dist::DDPOptions options,
           std::shared_ptr<const StrategyControls> controls)
-      : group_(std::move(group)), options_(options), controls_(std::move(controls)) {
+      : group_(std::move(group)), options_(std::move(options)), controls_(std::move(controls)) {
     for (auto& [name, tensor] : parameters)
       parameters_.push_back({std::move(name), std::move(tensor)});
     build_buckets();
@@ -31,7 +41,9 @@ class Reducer {
 
   /// A backward pass that threw may have left some running.
   void wait_for_buckets() {
-    for (Bucket& bucket : buckets_) bucket.averaging.wait();
+    for (Bucket& bucket : buckets_) {
+      if (bucket.finish) std::exchange(bucket.finish, nullptr)();
+    }
   }
 
  private:
@@ -46,7 +58,7 @@ class Reducer {
     std::int64_t elements = 0;
     Tensor flat;
     std::size_t missing = 0;
-    dist::Work averaging;
+    std::function<void()> finish;  // set while it is being averaged
   };
 
   /// From the last parameter to the first, which is roughly the order of backward.
@@ -66,6 +78,7 @@ class Reducer {
     for (Bucket& bucket : buckets_) {
       const Tensor& first = bucket.members[0]->tensor;
       bucket.flat = zeros({bucket.elements}, {.dtype = first.dtype(), .device = first.device()});
+      array_of(bucket.flat).storage().classify(MemoryKind::gradients);
       std::int64_t offset = 0;
       for (Parameter* member : bucket.members) {
         member->slot = bucket.flat.slice(0, offset, offset + member->tensor.numel())
@@ -100,8 +113,10 @@ class Reducer {
     for (const Parameter* member : bucket.members) {
       if (!member->tensor.grad().defined()) member->slot.zero_();
     }
-    bucket.averaging = group_.all_reduce_async(bucket.flat, dist::ReduceOp::avg,
-                                               "the gradients from " + bucket.members.back()->name);
+    bucket.finish = options_.comm_hook
+                        ? options_.comm_hook(bucket.flat, group_)
+                        : average_in(bucket.flat.dtype(), bucket.flat, group_,
+                                     "the gradients from " + bucket.members.back()->name);
   }
 
   void end_pass() {
@@ -134,7 +149,7 @@ void attach_ddp(nn::Module& model, const dist::ProcessGroup& group, const dist::
   check(options.bucket_cap_mb >= 0, "DDP: bucket_cap_mb cannot be negative, got {}",
         options.bucket_cap_mb);
   make_replicas_equal("DDP", model, group);
-  const nn::NamedTensors parameters = model.named_parameters();
+  const nn::NamedTensors parameters = held_here(model.named_parameters());
   const auto reducer = std::make_shared<Reducer>(parameters, group, options, std::move(controls));
 
   // The model owns the reducer, which owns the parameters, so their hooks must not own it in turn.
@@ -150,3 +165,15 @@ void attach_ddp(nn::Module& model, const dist::ProcessGroup& group, const dist::
 }
 
 }  // namespace shardgrad::detail
+
+namespace shardgrad::dist {
+
+std::function<void()> fp16_compress_hook(const Tensor& bucket, const ProcessGroup& group) {
+  return detail::average_in(float16, bucket, group, "compressed gradients");
+}
+
+std::function<void()> bf16_compress_hook(const Tensor& bucket, const ProcessGroup& group) {
+  return detail::average_in(bfloat16, bucket, group, "compressed gradients");
+}
+
+}  // namespace shardgrad::dist

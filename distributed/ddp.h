@@ -9,9 +9,20 @@
 namespace shardgrad {
 namespace dist {
 
+/// Starts averaging a flat bucket of gradients over the group. Once the function that it returns
+/// has run, the bucket holds the result.
+using CommHook =
+    std::function<std::function<void()>(const Tensor& bucket, const ProcessGroup& group)>;
+
+/// Gradients travel in 16 bits, which halves the traffic.
+std::function<void()> fp16_compress_hook(const Tensor& bucket, const ProcessGroup& group);
+std::function<void()> bf16_compress_hook(const Tensor& bucket, const ProcessGroup& group);
+
 struct DDPOptions {
   /// The size in MiB at which a bucket of gradients is full.
   double bucket_cap_mb = 25;
+  /// By default, an all-reduce of the bucket itself.
+  CommHook comm_hook;
 };
 
 }  // namespace dist

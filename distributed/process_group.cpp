@@ -1,6 +1,7 @@
 #include "shardgrad/distributed/process_group.h"
 
 #include "shardgrad/autograd/tensor_impl.h"
+#include "shardgrad/core/cuda.h"
 #include "shardgrad/distributed/comm/communicator.h"
 
 namespace shardgrad::dist {
@@ -38,6 +39,11 @@ void check_parts(const char* op, const Tensor& whole, const Tensor& part,
         "{}: the tensors overlap, but not in this rank's own part", op);
 }
 
+void check_peer(const char* op, int peer, const ProcessGroup& group) {
+  check(peer >= 0 && peer < group.size() && peer != group.rank(),
+        "{}: the peer must be another rank of the {}, got {}", op, group.size(), peer);
+}
+
 }  // namespace
 
 bool Work::is_completed() const {
@@ -47,8 +53,17 @@ bool Work::is_completed() const {
 
 void Work::wait() {
   if (!submitted_) return;
+  detail::Waiting& waiting = detail::Waiting::of_this_rank();
+  const auto keep_in_step = [&] {
+    if (waiting.in_step_with_gpu && submitted_->ticket)
+      cuda::synchronize(submitted_->arrays[0].device());
+  };
+  keep_in_step();
+  const auto started = detail::Clock::now();
   submitted_->done.wait();
   if (submitted_->ticket) submitted_->ticket->join();
+  keep_in_step();
+  waiting.total += detail::Clock::now() - started;
   submitted_ = nullptr;
 }
 
@@ -58,6 +73,29 @@ int ProcessGroup::local_rank() const { return communicator_->settings().local_ra
 int ProcessGroup::local_size() const { return communicator_->settings().local_size; }
 std::string ProcessGroup::backend(Device device) const { return communicator_->backend(device); }
 CommStats ProcessGroup::stats() const { return communicator_->stats(); }
+
+ProcessGroup ProcessGroup::split(int color, int key) const {
+  return ProcessGroup(communicator_->split(color, key));
+}
+
+void ProcessGroup::configure(const GroupOptions& options) const {
+  const Link link = options.simulated_link.value_or(Link{});
+  check(link.latency_seconds >= 0 && link.latency_seconds < 1e6 && link.bytes_per_second >= 1,
+        "configure: a link needs a latency from 0 to 1e6 s and at least a byte per second, got {} "
+        "and {}",
+        link.latency_seconds, link.bytes_per_second);
+  communicator_->configure(options);
+}
+
+Work ProcessGroup::send_async(const Tensor& tensor, int destination, std::string_view label) const {
+  check_peer("send", destination, *this);
+  return communicator_->transfer(readable("send", tensor), rank(), destination, label);
+}
+
+Work ProcessGroup::recv_async(const Tensor& tensor, int source, std::string_view label) const {
+  check_peer("recv", source, *this);
+  return communicator_->transfer(writable("recv", tensor), source, rank(), label);
+}
 
 Work ProcessGroup::all_reduce_async(const Tensor& tensor, ReduceOp op,
                                     std::string_view label) const {

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -15,15 +17,37 @@ struct Submitted;
 
 namespace dist {
 
+/// `avg` of integers rounds towards 0. For bools `sum` and `max` mean any, and the others all.
 enum class ReduceOp : std::uint8_t { sum, avg, min, max };
 
-/// What this rank has asked of a group so far.
+enum class AllReduceAlgorithm : std::uint8_t {
+  automatic,
+  /// Neighbours pass chunks round a ring. Partial sums are rounded to the tensor's dtype.
+  ring,
+};
+
+/// A round of messages takes at least the latency, plus the larger of what a rank sends and
+/// receives over the bandwidth.
+struct Link {
+  double latency_seconds = 0;
+  double bytes_per_second = std::numeric_limits<double>::infinity();
+};
+
+/// With the ring or a simulated link, tensors on a GPU go through the host.
+struct GroupOptions {
+  AllReduceAlgorithm all_reduce = AllReduceAlgorithm::automatic;
+  std::optional<Link> simulated_link;
+};
+
+/// What this rank has asked so far of a group, and of those that were split from it.
 struct CommStats {
   std::int64_t all_reduces = 0;
   std::int64_t all_gathers = 0;
   std::int64_t reduce_scatters = 0;
   std::int64_t broadcasts = 0;
   std::int64_t barriers = 0;
+  std::int64_t sends = 0;
+  std::int64_t receives = 0;
   /// Tensor data sent to other ranks by the collectives that have finished.
   std::int64_t bytes_sent = 0;
 };
@@ -59,9 +83,15 @@ class ProcessGroup {
   /// Among the ranks on this machine.
   int local_rank() const;
   int local_size() const;
-  /// What carries tensors of this device: "threads", "mpi" or "nccl".
+  /// What carries tensors of this device: "threads", "mpi", "gloo" or "nccl".
   std::string backend(Device device = cpu) const;
   CommStats stats() const;
+
+  /// A collective. Ranks that give the same `color` form a group, in the order of their keys and
+  /// then of their ranks here. It starts with this group's options, and lasts until the job ends.
+  ProcessGroup split(int color, int key = 0) const;
+  /// Holds from the next call on. Every rank must choose the same algorithm.
+  void configure(const GroupOptions& options) const;
 
   Work all_reduce_async(const Tensor& tensor, ReduceOp op = ReduceOp::sum,
                         std::string_view label = {}) const;
@@ -73,6 +103,10 @@ class ProcessGroup {
                             std::string_view label = {}) const;
   Work broadcast_async(const Tensor& tensor, int source, std::string_view label = {}) const;
   Work barrier_async(std::string_view label = {}) const;
+  /// Messages from one rank to another arrive in order, and do not wait for collectives or for
+  /// other pairs. A send finishes only once its receive has begun.
+  Work send_async(const Tensor& tensor, int destination, std::string_view label = {}) const;
+  Work recv_async(const Tensor& tensor, int source, std::string_view label = {}) const;
 
   void all_reduce(const Tensor& tensor, ReduceOp op = ReduceOp::sum) const {
     all_reduce_async(tensor, op).wait();
@@ -86,6 +120,8 @@ class ProcessGroup {
   }
   void broadcast(const Tensor& tensor, int source) const { broadcast_async(tensor, source).wait(); }
   void barrier() const { barrier_async().wait(); }
+  void send(const Tensor& tensor, int destination) const { send_async(tensor, destination).wait(); }
+  void recv(const Tensor& tensor, int source) const { recv_async(tensor, source).wait(); }
 
  private:
   friend detail::Communicator;

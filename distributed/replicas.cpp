@@ -37,15 +37,20 @@ std::vector<std::int64_t> agree_on_keys(const nn::NamedTensors& state,
 
 }  // namespace
 
+nn::NamedTensors held_here(nn::NamedTensors tensors) {
+  std::erase_if(tensors, [](const auto& named) { return is_elsewhere(named.second); });
+  return tensors;
+}
+
 void make_replicas_equal(const char* wrapper, const nn::Module& model,
                          const dist::ProcessGroup& group) {
-  nn::NamedTensors state = model.named_parameters();
+  nn::NamedTensors state = held_here(model.named_parameters());
   std::vector<bool> exists_here;
   for (const auto& [name, tensor] : state) {
     const bool wrapped = leaf_of(wrapper, tensor).destination.defined();
     check(!wrapped, "{}: parameter {} belongs to a model that is already wrapped", wrapper, name);
   }
-  for (auto& buffer : model.named_buffers()) state.push_back(std::move(buffer));
+  for (auto& buffer : held_here(model.named_buffers())) state.push_back(std::move(buffer));
   for (const auto& [name, tensor] : state) exists_here.push_back(!impl_of(tensor).pending);
 
   check_same_model(state, group);
@@ -59,7 +64,7 @@ void make_replicas_equal(const char* wrapper, const nn::Module& model,
     }
     const Tensor dense = tensor.detach().contiguous();
     group.broadcast_async(dense, 0, name).wait();
-    if (!tensor.is_contiguous()) assign(tensor, array_of(dense));
+    if (!tensor.is_contiguous()) kernels::copy(array_of(dense), array_of(tensor));
   }
 }
 

@@ -8,11 +8,14 @@
 #include "shardgrad/distributed/process_group.h"
 #include "shardgrad/nn/module.h"
 
-// What DDP and FSDP have in common.
+// What the strategies have in common.
 namespace shardgrad::detail {
 
 /// Where a parameter starts in a flat buffer is a multiple of this: 16 bytes of a 16-bit type.
 inline constexpr std::int64_t flat_alignment = 8;
+
+/// Without those that belong to another pipeline stage.
+nn::NamedTensors held_here(nn::NamedTensors tensors);
 
 /// Checks that all ranks built the same model and that it is not wrapped yet, and gives everyone
 /// rank 0's values. Parameters that exist on no rank yet are left deferred.

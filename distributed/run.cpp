@@ -1,22 +1,22 @@
 #include "shardgrad/distributed/run.h"
 
-#include <sched.h>
-
 #include <atomic>
-#include <charconv>
 #include <cstdio>
 #include <cstdlib>
-#include <cstring>
 #include <set>
 #include <thread>
 
 #include "shardgrad/core/cuda.h"
+#include "shardgrad/core/cuda/gpu.h"
 #include "shardgrad/core/random.h"
 #include "shardgrad/core/rank.h"
 #include "shardgrad/core/scoped.h"
+#include "shardgrad/distributed/backends/gloo.h"
 #include "shardgrad/distributed/backends/mpi.h"
 #include "shardgrad/distributed/backends/threads.h"
 #include "shardgrad/distributed/comm/communicator.h"
+#include "shardgrad/distributed/launch/cores.h"
+#include "shardgrad/distributed/launch/environment.h"
 #include "shardgrad/kernels/threads.h"
 
 namespace shardgrad {
@@ -28,33 +28,14 @@ using namespace std::chrono_literals;
 
 constexpr int most_thread_ranks = 1024;
 
-std::optional<int> count_from_environment(const char* name) {
-  const char* text = std::getenv(name);
-  if (text == nullptr || *text == '\0') return std::nullopt;
-  int count = 0;
-  const auto [end, error] = std::from_chars(text, text + std::strlen(text), count);
-  check(error == std::errc() && *end == '\0' && count > 0, "{} must be a positive number, got '{}'",
-        name, text);
-  return count;
-}
-
-/// The number of processes that an MPI launcher started, if one did.
-std::optional<int> launched_processes() {
-  for (const char* name : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
-    if (const std::optional<int> count = count_from_environment(name)) return count;
-  }
-  return std::nullopt;
-}
-
 int threads_per_rank(const dist::RunOptions& options, int ranks_sharing_cores) {
   if (options.threads != 0) return options.threads;
   if (std::getenv("OMP_NUM_THREADS") != nullptr) return get_num_threads();
-  cpu_set_t cores{};
-  sched_getaffinity(0, sizeof cores, &cores);
+  const cpu_set_t cores = usable_cores();
   return std::max(std::min(CPU_COUNT(&cores) / ranks_sharing_cores, get_num_threads()), 1);
 }
 
-GroupSettings group_settings(const dist::RunOptions& options, int local_rank, int local_size) {
+JobSettings job_settings(const dist::RunOptions& options, int local_rank, int local_size) {
   const bool nccl =
       options.backend == dist::Backend::detect || options.backend == dist::Backend::nccl;
   return {std::chrono::duration<double>(options.timeout_seconds), nccl, local_rank, local_size};
@@ -70,16 +51,26 @@ void print_error(const std::exception_ptr& failure) {
   }
 }
 
+bool is_peer_failure(const std::exception_ptr& failure) {
+  try {
+    std::rethrow_exception(failure);
+  } catch (const PeerFailure&) {
+    return true;
+  } catch (...) {
+    return false;
+  }
+}
+
 /// `on_failure` runs while the exception is current, and before the communicator's stream is
 /// joined.
 void run_rank(const Body& body, std::unique_ptr<Transport> transport, int threads,
-              const GroupSettings& settings, const std::function<void()>& on_failure) {
+              const JobSettings& settings, const std::function<void()>& on_failure) {
   const Scoped identity(this_rank(), RankIdentity{transport->rank(), transport->size()});
   const int previous_threads = get_num_threads();
   std::shared_ptr<Communicator> communicator;
   try {
     set_num_threads(threads);
-    communicator = std::make_shared<Communicator>(std::move(transport), settings);
+    communicator = Communicator::world(std::move(transport), settings);
     dist::ProcessGroup world(communicator);
     body(world);
     communicator->leave();
@@ -89,25 +80,24 @@ void run_rank(const Body& body, std::unique_ptr<Transport> transport, int thread
   set_num_threads(previous_threads);
 }
 
-void run_under_mpi(const Body& body, const dist::RunOptions& options) {
-  MpiJob job = join_mpi_job();
+void run_as_process(const Body& body, const dist::RunOptions& options, ProcessJob job) {
   const int rank = job.world->rank();
   const int size = job.world->size();
-  check(size == launched_processes().value_or(size),
-        "the launcher started {} processes but MPI connected {}: use the launcher of the MPI that "
-        "this was built with",
-        launched_processes().value_or(size), size);
+  const bool mpi = job.world->name() == std::string_view("mpi");
   std::exception_ptr failure;
   run_rank(body, std::move(job.world),
            threads_per_rank(options, std::max(job.ranks_sharing_cores, 1)),
-           group_settings(options, job.local_rank, job.local_size), [&] {
+           job_settings(options, job.local_rank, job.local_size), [&] {
              failure = std::current_exception();
              if (size == 1) return;
-             // Most errors strike every rank alike. Rank 0 gets a head start, so that one message
-             // appears.
-             if (rank != 0) std::this_thread::sleep_for(1s);
+             // Most errors strike every rank alike, and rank 0 ends an MPI job for all.
+             if (mpi && rank != 0) std::this_thread::sleep_for(1s);
              print_error(failure);
-             abort_mpi_job();
+             if (mpi) abort_mpi_job();
+             // The rank at fault must be the first to go: that is how the others can name it.
+             if (is_peer_failure(failure)) std::this_thread::sleep_for(1s);
+             std::fflush(nullptr);
+             std::_Exit(EXIT_FAILURE);
            });
   if (failure) std::rethrow_exception(failure);
 }
@@ -138,6 +128,8 @@ class ThreadJob {
   void start(int rank, std::vector<std::jthread>& threads) {
     try {
       threads.emplace_back([this, rank, generator = Generator::current()] {
+        const cpu_set_t cores = usable_cores();
+        sched_setaffinity(0, sizeof cores, &cores);
         Generator::current() = generator;  // a seed set before the ranks start holds for all
         serve(rank);
       });
@@ -148,7 +140,7 @@ class ThreadJob {
   }
 
   void serve(int rank) {
-    run_rank(body_, hub_->connect(rank), threads_, group_settings(options_, rank, ranks_),
+    run_rank(body_, hub_->connect(rank), threads_, job_settings(options_, rank, ranks_),
              [&] { record_failure(rank); });
     record_end(rank);
   }
@@ -197,7 +189,13 @@ int run_as_main(const std::function<int(dist::ProcessGroup&)>& body,
   try {
     dist::spawn(
         [&](dist::ProcessGroup& world) {
-          if (const int own = body(world); own != EXIT_SUCCESS) status = own;
+          try {
+            if (const int own = body(world); own != EXIT_SUCCESS) status = own;
+          } catch (const Error&) {
+            throw;
+          } catch (const std::exception& error) {
+            throw Error(error.what());  // which adds the rank
+          }
         },
         options);
   } catch (...) {
@@ -213,27 +211,51 @@ void dist::spawn(const std::function<void(ProcessGroup&)>& body, const RunOption
   using namespace detail;
   check(options.timeout_seconds > 0, "run: the timeout must be positive, got {}",
         options.timeout_seconds);
-  const std::optional<int> launched = launched_processes();
+  const std::optional<Launch> launch = detect_launch();
+  const int processes = launch ? launch->world_size : 1;
   const int ranks =
-      options.ranks != 0 ? options.ranks : count_from_environment("SHARDGRAD_RANKS").value_or(1);
+      options.ranks != 0 ? options.ranks : number_from_environment("SHARDGRAD_RANKS").value_or(1);
   check(ranks >= 1 && ranks <= most_thread_ranks, "run: expected 1 to {} ranks, got {}",
         most_thread_ranks, ranks);
-  // Carrying on would train several copies that never talk to each other.
-  check(launched || std::getenv("RANK") == nullptr ||
-            count_from_environment("WORLD_SIZE").value_or(1) == 1,
-        "run: RANK and WORLD_SIZE are set, but this build cannot join such a job; use mpirun, or "
-        "threads");
-
   check(options.backend != Backend::nccl || cuda::is_available(),
         "backend nccl: there is no CUDA device");
-  if (options.backend == Backend::mpi || (options.backend != Backend::threads && launched)) {
-    check(launched || ranks == 1, "backend mpi: start {} ranks with mpirun -n {}", ranks, ranks);
-    run_under_mpi(body, options);
-  } else {
-    check(launched.value_or(1) == 1, "backend threads: cannot connect the launcher's {} processes",
-          launched.value_or(1));
+
+  Backend host = options.backend;
+  if (host == Backend::detect || host == Backend::nccl)
+    host = !launch ? Backend::threads : launch->for_mpi ? Backend::mpi : Backend::gloo;
+  if (host == Backend::threads) {
+    check(processes == 1, "backend threads: cannot connect the launcher's {} processes", processes);
     ThreadJob(body, options, ranks).run();
+  } else if (host == Backend::mpi) {
+    check(launch || ranks == 1, "backend mpi: start {} ranks with mpirun -n {}", ranks, ranks);
+    ProcessJob job = join_mpi_job();
+    check(!launch || job.world->size() == processes,
+          "the launcher started {} processes but MPI connected {}: use the launcher of the MPI "
+          "that this was built with",
+          processes, job.world->size());
+    run_as_process(body, options, std::move(job));
+  } else {
+    check(launch || ranks == 1,
+          "backend gloo: start {} ranks with shardgrad run --nproc_per_node={}", ranks, ranks);
+    const Launch own = launch.value_or(Launch{.world_size = 1});
+    RendezvousSettings settings = rendezvous_settings(own, options.timeout_seconds);
+    if (processes == 1)
+      settings = {.master = {"127.0.0.1"}, .deadline = settings.deadline};  // nobody will call
+    const Scoped identity(this_rank(), RankIdentity{own.rank, own.world_size});
+    run_as_process(body, options, join_gloo_job(settings));
   }
+}
+
+std::vector<std::string> dist::available_backends() {
+  std::vector<std::string> names{"threads"};
+#ifdef SHARDGRAD_WITH_MPI
+  names.emplace_back("mpi");
+#endif
+#ifdef SHARDGRAD_WITH_GLOO
+  names.emplace_back("gloo");
+#endif
+  if (detail::built_with_cuda) names.emplace_back("nccl");
+  return names;
 }
 
 }  // namespace shardgrad

@@ -2,20 +2,26 @@
 
 #include <cstdint>
 #include <functional>
+#include <string>
 #include <type_traits>
+#include <vector>
 
 #include "shardgrad/distributed/process_group.h"
 
 namespace shardgrad {
 namespace dist {
 
-enum class Backend : std::uint8_t { detect, threads, mpi, nccl };
+enum class Backend : std::uint8_t { detect, threads, mpi, gloo, nccl };
+
+/// The names of those that this build has.
+std::vector<std::string> available_backends();
 
 struct RunOptions {
   /// Ranks to start as threads; by default SHARDGRAD_RANKS, or 1. A launcher overrides it.
   int ranks = 0;
-  /// Detection picks MPI under mpirun or srun and otherwise threads, with NCCL for tensors on a
-  /// GPU. Asking for `threads` or `mpi` sends those through the host, so ranks can share a card.
+  /// Detection picks MPI under mpirun or srun, Gloo under torchrun or `shardgrad run`, and
+  /// otherwise threads, with NCCL for tensors on a GPU. Asking for one of the first three sends
+  /// those through the host, so ranks can share a card.
   Backend backend = Backend::detect;
   /// Compute threads per rank; by default OMP_NUM_THREADS, or a fair share of the cores.
   int threads = 0;
@@ -23,8 +29,8 @@ struct RunOptions {
   double timeout_seconds = 600;
 };
 
-/// Runs `body` once per rank. An exception on one rank ends them all, and is thrown here; under
-/// MPI, where that cannot be done, it is printed and the job is aborted.
+/// Runs `body` once per rank. An exception on one rank ends them all, and is thrown here; in a job
+/// of several processes, where that cannot be done, it is printed and the process exits.
 void spawn(const std::function<void(ProcessGroup&)>& body, const RunOptions& options = {});
 
 }  // namespace dist

@@ -184,6 +184,7 @@ struct AttentionProblem {
   double dropout;
   detail::RandomKey random;  // numbered as the elements of the scores
   bool with_cudnn = false;
+  std::int64_t numbers_skipped = 0;  // after each sample: those of other ranks' heads
 
   /// If the query, key and value are the thirds of one dense array, as after a joint projection,
   /// how many elements apart they start; otherwise 0. Their gradients are then laid out alike.

@@ -14,8 +14,9 @@ using kernels::Distribution;
 double fan(const Tensor& weight, std::int64_t side) {
   check(weight.dim() >= 2, "init: fan-in and fan-out need at least two dimensions, got {}",
         weight.shape());
-  const std::int64_t field = Shape(weight.shape().begin() + 2, weight.shape().end()).numel();
-  return static_cast<double>(std::max<std::int64_t>(weight.size(side) * field, 1));
+  const Shape shape = weight.full_shape();
+  const std::int64_t field = Shape(shape.begin() + 2, shape.end()).numel();
+  return static_cast<double>(std::max<std::int64_t>(shape[side] * field, 1));
 }
 
 double xavier_deviation(const Tensor& weight, double gain) {
@@ -62,9 +63,9 @@ void kaiming_normal_(const Tensor& tensor, double negative_slope) {
 }
 
 void copy_(const Tensor& tensor, const Tensor& whole) {
-  check(whole.shape() == tensor.shape(), "init::copy_: shapes differ: {} and {}", tensor.shape(),
-        whole.shape());
-  detail::assign(tensor, detail::array_of(whole));
+  check(whole.shape() == tensor.full_shape(), "init::copy_: shapes differ: {} and {}",
+        tensor.full_shape(), whole.shape());
+  detail::assign(tensor, whole);
 }
 
 }  // namespace shardgrad::nn::init

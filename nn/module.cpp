@@ -72,9 +72,12 @@ void Module::apply(const std::function<void(Module&)>& visit) {
   visit(*this);
 }
 
-StateDict Module::state_dict() const {
+StateDict Module::state_dict() const { return full_state_dict(sharded_state_dict()); }
+
+StateDict Module::sharded_state_dict() const {
   StateDict state;
-  for (const auto& [name, tensor] : state_with_aliases()) state[name] = tensor.full_tensor();
+  for (const auto& [name, tensor] : state_with_aliases())
+    state[name] = detail::placed_like(tensor, detail::local_value(tensor));
   return state;
 }
 
@@ -88,9 +91,9 @@ IncompatibleKeys Module::load_state_dict(const StateDict& state, bool strict) {
     const auto found = state.find(name);
     if (found == state.end() || !found->second.defined()) continue;
     supplied.insert(&detail::impl_of(tensor));
-    if (found->second.shape() == tensor.shape()) continue;
+    if (found->second.shape() == tensor.full_shape()) continue;
     misshapen.push_back(
-        fmt::format("{} is {} but should be {}", name, found->second.shape(), tensor.shape()));
+        fmt::format("{} is {} but should be {}", name, found->second.shape(), tensor.full_shape()));
   }
 
   IncompatibleKeys keys;
@@ -108,8 +111,7 @@ IncompatibleKeys Module::load_state_dict(const StateDict& state, bool strict) {
 
   for (const auto& [name, tensor] : own) {
     const auto found = state.find(name);
-    if (found != state.end() && found->second.defined())
-      detail::assign(tensor, detail::array_of(found->second));
+    if (found != state.end() && found->second.defined()) detail::assign(tensor, found->second);
   }
   return keys;
 }
@@ -153,6 +155,7 @@ Tensor& Module::add_parameter(const std::string& name, const Shape& shape) {
 Tensor& Module::add_parameter(const std::string& name, const Tensor& value) {
   check_name(name);
   if (!value.defined()) return parameters_.emplace_back(name, value).second;
+  detail::impl_of(value).array.storage().classify(MemoryKind::weights);
   return parameters_.emplace_back(name, (value.is_leaf() ? value : value.detach()).requires_grad_())
       .second;
 }

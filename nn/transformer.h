@@ -31,6 +31,7 @@ class MultiheadAttention : public Module {
   Tensor forward(const Tensor& query, const Tensor& key, const Tensor& value,
                  const AttentionMasks& masks = {}) const;
   std::string extra_repr() const override;
+  std::int64_t num_heads() const { return heads_; }
 
   Tensor& in_proj_weight;  ///< those of the query, the key and the value, stacked
   Tensor& in_proj_bias;

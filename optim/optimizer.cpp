@@ -68,9 +68,11 @@ Optimizer::State Optimizer::fresh_state(const Tensor& parameter) const {
   const detail::Array& local = detail::local_value(parameter);
   State state;
   state.slots.resize(slot_names_.size());
-  for (Tensor& slot : state.slots)
+  for (Tensor& slot : state.slots) {
     slot = zeros(local.shape(),
                  {.dtype = detail::compute_type(local.dtype()), .device = local.device()});
+    detail::array_of(slot).storage().classify(MemoryKind::optimizer);
+  }
   return state;
 }
 
@@ -100,6 +102,7 @@ Tensor Optimizer::begin_update(const Tensor& parameter) {
   // Where the copy no longer rounds to the parameter, someone else has written to that.
   master = master.defined() ? where(master.to(local.dtype()) == local, master, local)
                             : local.to(float32);
+  detail::array_of(master).storage().classify(MemoryKind::optimizer);
   return master;
 }
 
@@ -109,7 +112,7 @@ void Optimizer::end_update(const Tensor& parameter, const Tensor& updated) {
   local.storage().bump_version();
 }
 
-StateDict Optimizer::state_dict() const {
+StateDict Optimizer::sharded_state_dict() const {
   StateDict dict;
   for (std::size_t group = 0; group < groups_.size(); ++group) {
     for (const auto& [name, value] : groups_[group].settings)
@@ -117,11 +120,11 @@ StateDict Optimizer::state_dict() const {
   }
   const std::vector<Tensor> all = parameters();
   for (std::size_t index = 0; index < all.size(); ++index) {
-    const auto whole = [&](const Tensor& local) {
-      return detail::wrap(detail::assemble(all[index], detail::array_of(local)));
+    const auto placed = [&](const Tensor& local) {
+      return detail::placed_like(all[index], detail::array_of(local));
     };
     if (const auto master = masters_.find(&impl_of(all[index])); master != masters_.end())
-      dict[state_key(index, "master")] = whole(master->second);
+      dict[state_key(index, "master")] = placed(master->second);
     const auto found = states_.find(&impl_of(all[index]));
     if (found == states_.end()) continue;
     const Tensor& skipped = found->second.skipped;
@@ -130,7 +133,7 @@ StateDict Optimizer::state_dict() const {
     if (steps == 0 && skipped.defined()) continue;
     dict[state_key(index, "step")] = tensor(steps);
     for (std::size_t slot = 0; slot < slot_names_.size(); ++slot)
-      dict[state_key(index, slot_names_[slot])] = whole(found->second.slots[slot]);
+      dict[state_key(index, slot_names_[slot])] = placed(found->second.slots[slot]);
   }
   return dict;
 }
@@ -148,8 +151,8 @@ void Optimizer::load_state_dict(const StateDict& state) {
   const std::vector<Tensor> all = parameters();
   for (std::size_t index = 0; index < all.size(); ++index) {
     const auto load = [&](const std::string& name, const Tensor& local) {
-      const Tensor whole = reader.take(state_key(index, name), all[index].shape());
-      detail::take_local(all[index], detail::array_of(whole), detail::array_of(local));
+      const Tensor whole = reader.take(state_key(index, name), all[index].full_shape());
+      detail::take_local(all[index], whole, detail::array_of(local));
     };
     if (state.contains(state_key(index, "master"))) {
       const Tensor master = all[index].local().to(float32).clone();

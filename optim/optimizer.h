@@ -34,7 +34,8 @@ class Optimizer {
 
   /// Settings and state, whole, so that they load under any layout. Sharded state is gathered, so
   /// every rank must call this.
-  StateDict state_dict() const;
+  StateDict state_dict() const { return full_state_dict(sharded_state_dict()); }
+  StateDict sharded_state_dict() const;
   /// Changes nothing if it throws.
   void load_state_dict(const StateDict& state);
 

@@ -1,5 +1,4 @@
 shardgrad_require(CLI11 libcli11-dev)
-shardgrad_require(ZLIB zlib1g-dev)
 
 # What the trainers and the benchmark share. It uses the library's public API only.
 file(GLOB shared_sources CONFIGURE_DEPENDS */*.cpp)

@@ -20,32 +20,28 @@ void train(GptFlags flags, sg::dist::ProcessGroup& world) {
   flags.resolve_model();
   const Corpus corpus(flags.data, flags.val_fraction, flags.context);
   flags.check_against(corpus);
-  if (!flags.export_to.empty() && world.rank() == 0) hugging_face::prepare_folder(flags.export_to);
+  if (!flags.export_to.empty() && world.rank() == 0) prepare_folder(flags.export_to);
 
   sg::manual_seed(flags.training.seed);
-  const auto model = flags.training.layout.distribute(sg::nn::make<Gpt>(flags.model), world);
-  if (!flags.init.empty()) hugging_face::load_weights(flags.init, *model);
+  const DistributedModel model = flags.training.layout.distribute<Gpt>(flags.model, world);
+  const Gpt& gpt = model.module<Gpt>();
+  if (!flags.init.empty()) hugging_face::load_weights(flags.init, gpt);
 
   sg::optim::AdamOptions adam{
       .lr = flags.lr, .betas = {flags.beta1, flags.beta2}, .weight_decay = flags.weight_decay};
-  sg::optim::AdamW optimizer(parameters_where(*model, true), adam);
+  sg::optim::AdamW optimizer(parameters_where(gpt, true), adam);
   adam.weight_decay = 0;
-  optimizer.add_param_group(parameters_where(*model, false), adam);
-  sg::optim::LRScheduler schedule(
-      optimizer, sg::optim::warmup_cosine(flags.warmup, flags.steps, flags.min_lr));
+  optimizer.add_param_group(parameters_where(gpt, false), adam);
 
   Trainer trainer(model, optimizer, world, flags.training,
-                  {.steps = flags.steps, .clip = flags.clip});
-  if (flags.steps > 0) {
-    for (const auto& batch : sg::dist::DataLoader(corpus.train, world,
-                                                  flags.training.loader(!flags.no_shuffle, true))) {
-      trainer.step(batch);
-      schedule.step();
-      if (trainer.done()) break;
-    }
-  }
+                  {.steps = flags.steps,
+                   .clip = flags.clip,
+                   .schedule = sg::optim::warmup_cosine(flags.warmup, flags.steps, flags.min_lr)});
+  sg::dist::DataLoader loader(corpus.train, model.data_group(),
+                              flags.training.loader(!flags.no_shuffle, corpus.train.size() > 0));
+  if (!trainer.fit(loader)) return;
   trainer.finish(trainer.evaluate(corpus.validation, false));
-  if (!flags.export_to.empty()) hugging_face::save(flags.export_to, *model, world);
+  if (!flags.export_to.empty()) hugging_face::save(flags.export_to, gpt, world);
 
   if (flags.steps > 0 && flags.sample > 0) {
     const auto text = generate(model, world, corpus.tokens.slice(0, 0, 1).to_vector<std::int64_t>(),

@@ -26,18 +26,15 @@ int main(int argc, char** argv) {
       return folder.empty() ? noise(1000, Mlp::features, Mlp::classes, seed)
                             : read_mnist(folder, part, Mlp::features, Mlp::classes);
     };
-    sg::dist::DataLoader loader(dataset("train", 0), world, training.loader(true, false));
     const sg::dist::Dataset test = dataset("t10k", 1);
 
     sg::manual_seed(training.seed);
-    const auto model = training.layout.distribute(sg::nn::make<Mlp>(training.recompute), world);
-    sg::optim::Adam optimizer(model.parameters(), {.lr = lr});
-
+    const DistributedModel model = training.layout.distribute<Mlp>(training.recompute, world);
+    sg::optim::Adam optimizer(model.module().parameters(), {.lr = lr});
+    sg::dist::DataLoader loader(dataset("train", 0), model.data_group(),
+                                training.loader(true, false));
     Trainer trainer(model, optimizer, world, training,
                     {.steps = epochs * loader.size(), .unit = "samples"});
-    while (!trainer.done()) {
-      for (const auto& batch : loader) trainer.step(batch);
-    }
-    trainer.finish(trainer.evaluate(test, true));
+    if (trainer.fit(loader)) trainer.finish(trainer.evaluate(test, true));
   });
 }

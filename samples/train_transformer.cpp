@@ -34,15 +34,14 @@ int main(int argc, char** argv) {
     const auto task = [&](std::int64_t size, std::uint64_t seed) {
       return sorting_task(size, config.positions, config.vocab, seed);
     };
-    sg::dist::DataLoader loader(task(steps * training.batch, training.seed), world,
-                                training.loader(false, false));
+    constexpr std::int64_t never_repeats = std::int64_t{1} << 50;
 
     sg::manual_seed(training.seed);
-    const auto model = training.layout.distribute(sg::nn::make<Encoder>(config), world);
-    sg::optim::AdamW optimizer(model.parameters(), {.lr = lr});
-
+    const DistributedModel model = training.layout.distribute<Encoder>(config, world);
+    sg::optim::AdamW optimizer(model.module().parameters(), {.lr = lr});
+    sg::dist::DataLoader loader(task(never_repeats, training.seed), model.data_group(),
+                                training.loader(false, false));
     Trainer trainer(model, optimizer, world, training, {.steps = steps});
-    for (const auto& batch : loader) trainer.step(batch);
-    trainer.finish(trainer.evaluate(task(held_out, ~training.seed), true));
+    if (trainer.fit(loader)) trainer.finish(trainer.evaluate(task(held_out, ~training.seed), true));
   });
 }

@@ -38,9 +38,9 @@ foreach(folder IN LISTS SHARDGRAD_FOLDERS ITEMS ops)
 endforeach()
 
 if(SHARDGRAD_BUILD_PROGRAMS)
-  shardgrad_require(ZLIB zlib1g-dev)
   shardgrad_test_folder(programs)
-  add_dependencies(test_programs train_gpt train_mlp train_transformer bench)
+  add_dependencies(test_programs train_gpt train_mlp train_transformer bench shardgrad_command)
+  add_dependencies(test_distributed shardgrad_command)
   target_link_libraries(programs_tests PUBLIC ZLIB::ZLIB)
 endif()
 
@@ -73,7 +73,7 @@ if(SHARDGRAD_WITH_CUDA)
     set_target_properties(sim_train_gpt sim_cuda PROPERTIES
       RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/sim)
     add_dependencies(sim_cuda sim_train_gpt)
-    add_dependencies(test_cuda train_gpt)
+    add_dependencies(test_cuda train_gpt shardgrad_command)
   endif()
 endif()
 

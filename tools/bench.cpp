@@ -33,12 +33,10 @@ double median(std::vector<double> values) {
   return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
 }
 
-template <class Model>
-void measure(sg::nn::Handle<Model> plain, Workload workload, const Settings& settings,
+void measure(const DistributedModel& model, Workload workload, const Settings& settings,
              const sg::dist::ProcessGroup& world) {
   const Layout& layout = settings.layout;
-  const auto model = layout.distribute(std::move(plain), world);
-  sg::optim::AdamW optimizer(model.parameters(), {.lr = 1e-4});
+  sg::optim::AdamW optimizer(model.module().parameters(), {.lr = 1e-4});
   if (settings.batch > 0) workload.targets[0] = settings.batch;
   const std::int64_t warmup = std::max<std::int64_t>(2, workload.steps / 10);
   const std::int64_t steps = settings.steps > 0 ? settings.steps : workload.steps;
@@ -58,10 +56,10 @@ void measure(sg::nn::Handle<Model> plain, Workload workload, const Settings& set
     finish_queued_work();
     const auto started = std::chrono::steady_clock::now();
     optimizer.zero_grad();
-    {
+    model.step(1, [&](std::int64_t /*microbatch*/, const sg::Tensor& received) {
       const sg::Autocast precision(layout.dtype());
-      model(inputs, targets).backward();
-    }
+      return model.stage(received, inputs, targets);
+    });
     optimizer.step();
     finish_queued_work();
     const std::chrono::duration<double, std::milli> elapsed =
@@ -71,7 +69,8 @@ void measure(sg::nn::Handle<Model> plain, Workload workload, const Settings& set
 
   if (world.rank() != 0) return;
   std::int64_t parameters = 0;
-  for (const sg::Tensor& parameter : model.parameters()) parameters += parameter.numel();
+  for (const sg::Tensor& parameter : model.module().parameters())
+    parameters += parameter.full_shape().numel();
   rusage usage{};
   getrusage(RUSAGE_SELF, &usage);
   fmt::print(
@@ -84,17 +83,19 @@ void measure(sg::nn::Handle<Model> plain, Workload workload, const Settings& set
 }
 
 void run(const Settings& settings, const sg::dist::ProcessGroup& world) {
-  using sg::nn::make;
+  const Layout& layout = settings.layout;
   if (settings.workload == "mlp") {
-    measure(make<Mlp>(), {{32}, Mlp::classes, 500, Mlp::features}, settings, world);
+    measure(layout.distribute<Mlp>(false, world), {{32}, Mlp::classes, 500, Mlp::features},
+            settings, world);
   } else if (settings.workload == "gpt-tiny") {
-    measure(make<Gpt>(GptConfig{}), {{12, 64}, 256, 40}, settings, world);
+    measure(layout.distribute<Gpt>(GptConfig{}, world), {{12, 64}, 256, 40}, settings, world);
   } else if (settings.workload == "transformer") {
-    measure(make<Encoder>(EncoderConfig{}), {{8, 128}, 10000, 6}, settings, world);
+    measure(layout.distribute<Encoder>(EncoderConfig{}, world), {{8, 128}, 10000, 6}, settings,
+            world);
   } else {
     const GptConfig gpt2{
         .vocab = 50257, .positions = 1024, .layers = 12, .heads = 12, .width = 768};
-    measure(make<Gpt>(gpt2), {{1, 1024}, gpt2.vocab, 3}, settings, world);
+    measure(layout.distribute<Gpt>(gpt2, world), {{1, 1024}, gpt2.vocab, 3}, settings, world);
   }
 }
 

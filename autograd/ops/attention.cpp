@@ -91,6 +91,21 @@ struct Settings {
   bool causal;
   double dropout;
   RandomKey random;
+  std::int64_t numbers_skipped = 0;
+
+  /// Under tensor parallelism, these heads get the numbers of their places among all heads.
+  void draw_for(Shape scores) {
+    const Generator::Split split = Generator::current().split;
+    if (scores.size() < 3 || split.parts == 1) {
+      random = Generator::current().draw(scores);
+      return;
+    }
+    const std::int64_t own = scores[-3] * scores[-2] * scores[-1];
+    scores[-3] *= split.parts;
+    random = Generator::current().draw(scores);
+    random.offset += split.part * own;
+    numbers_skipped = (split.parts - 1) * own;
+  }
 };
 
 Tensor fused(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& mask,
@@ -100,9 +115,18 @@ Tensor fused(const Tensor& query, const Tensor& key, const Tensor& value, const 
   const Array out = allocate_by_position({rows[0], rows[1], rows[2], value.size(3)}, query.dtype(),
                                          query.device());
   const Array stats({rows[0], rows[1], rows[2], 2}, compute_type(query.dtype()), query.device());
-  kernels::AttentionProblem forward{
-      array_of(query), array_of(key),  array_of(value), optional_array(mask), out,
-      stats,           settings.scale, settings.causal, settings.dropout,     settings.random};
+  kernels::AttentionProblem forward{array_of(query),
+                                    array_of(key),
+                                    array_of(value),
+                                    optional_array(mask),
+                                    out,
+                                    stats,
+                                    settings.scale,
+                                    settings.causal,
+                                    settings.dropout,
+                                    settings.random,
+                                    false,
+                                    settings.numbers_skipped};
   const bool with_cudnn =
       choose_path(asked, [&] { return cudnn_objection(forward); }) == AttentionPath::cudnn;
   forward.with_cudnn = with_cudnn;
@@ -113,8 +137,9 @@ Tensor fused(const Tensor& query, const Tensor& key, const Tensor& value, const 
       return optional_array(back.saved(index));
     };
     const kernels::AttentionProblem problem{
-        saved(0),       saved(1),        saved(2),         saved(3),        saved(4),  saved(5),
-        settings.scale, settings.causal, settings.dropout, settings.random, with_cudnn};
+        saved(0),         saved(1),        saved(2),       saved(3),
+        saved(4),         saved(5),        settings.scale, settings.causal,
+        settings.dropout, settings.random, with_cudnn,     settings.numbers_skipped};
     std::array<Array, 3> grads = allocate_gradients(problem);
     kernels::launch(saved(0).device(), kernels::AttentionBackward{problem, array_of(back.grad()),
                                                                   grads[0], grads[1], grads[2]});
@@ -163,10 +188,10 @@ Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, cons
     mask = four_dimensional(
         (mask.dtype() == boolean ? where(mask, 0.0, -INFINITY) : mask).expand(scores), batch);
   }
-  const Settings settings{
+  Settings settings{
       options.scale.value_or(1 / std::sqrt(std::max<std::int64_t>(query.size(-1), 1))),
-      options.is_causal, options.dropout_p,
-      options.dropout_p > 0 ? Generator::current().draw(scores) : RandomKey{}};
+      options.is_causal, options.dropout_p};
+  if (options.dropout_p > 0) settings.draw_for(scores);
   Tensor out =
       fused(four_dimensional(query.to(dtype), batch), four_dimensional(key.to(dtype), key_batch),
             four_dimensional(value.to(dtype), key_batch), mask, settings, options.path);

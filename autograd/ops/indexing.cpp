@@ -1,6 +1,7 @@
 #include "shardgrad/autograd/ops/indexing.h"
 
 #include "shardgrad/autograd/ops/support.h"
+#include "shardgrad/autograd/split_layer.h"
 
 namespace shardgrad {
 
@@ -118,6 +119,7 @@ Tensor index_select(const Tensor& x, std::int64_t dim, const Tensor& index) {
 }
 
 Tensor embedding(const Tensor& indices, const Tensor& weight) {
+  if (const auto* split = SplitLayer::of(weight)) return split->embedding(indices, weight);
   check(weight.dim() == 2, "embedding: the weight must be a matrix, got {}", weight.shape());
   Shape shape = indices.shape();
   shape.push_back(weight.size(1));

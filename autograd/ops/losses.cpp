@@ -6,6 +6,7 @@
 #include "shardgrad/autograd/ops/normalization.h"
 #include "shardgrad/autograd/ops/products.h"
 #include "shardgrad/autograd/ops/support.h"
+#include "shardgrad/autograd/split_layer.h"
 
 namespace shardgrad {
 
@@ -125,6 +126,8 @@ Tensor linear_cross_entropy(const Tensor& x, const Tensor& weight, const Tensor&
     check(bias.shape() == Shape{weight.size(0)}, "{}: bias {} does not fit weight {}", name,
           bias.shape(), weight.shape());
   }
+  if (const auto* split = SplitLayer::of(weight))
+    return split->linear_cross_entropy(x, weight, targets, bias, options);
   // Tensor cores need aligned rows, and padding the weight costs far less than copying the logits.
   const std::int64_t unit = x.device().type == DeviceType::cuda ? 64 : 1;
   return class_loss(linear(x, padded(weight, unit), padded(bias, unit)), weight.size(0), targets,

@@ -1,6 +1,7 @@
 #include "shardgrad/autograd/ops/products.h"
 
 #include "shardgrad/autograd/ops/support.h"
+#include "shardgrad/autograd/split_layer.h"
 
 namespace shardgrad {
 
@@ -118,6 +119,7 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
 }
 
 Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias, Activation activation) {
+  if (const auto* split = SplitLayer::of(weight)) return split->linear(x, weight, bias, activation);
   if (activation == Activation::gelu_tanh) check_floating("linear", x);
   check(weight.dim() == 2, "linear: the weight must be a matrix, got {}", weight.shape());
   check(x.dim() >= 1 && x.size(-1) == weight.size(1),

@@ -22,6 +22,17 @@ Tensor draw(Distribution distribution, double a, double b, const Shape& shape,
   return result;
 }
 
+/// Features that tensor parallelism has split get their part of the whole mask.
+Tensor draw_kept(const Tensor& x, double probability) {
+  const auto [part, parts, features] = Generator::current().split;
+  const bool is_part = parts > 1 && x.dim() > 0 && x.size(-1) == features;
+  Shape shape = x.shape();
+  if (is_part) shape[-1] *= parts;
+  const Tensor keep = draw(Distribution::bernoulli, probability, 0, shape,
+                           {.dtype = boolean, .device = x.device()});
+  return is_part ? keep.slice(-1, part * features, (part + 1) * features).clone() : keep;
+}
+
 Tensor scale_kept(const Tensor& x, const Tensor& keep, double scale) {
   const Array out(x.shape(), x.dtype(), x.device());
   kernels::map(kernels::functor::Dropout{}, {array_of(x), array_of(keep), Scalar(scale)}, out);
@@ -96,8 +107,7 @@ Tensor dropout(const Tensor& x, double p, bool training) {
   if (!training || p == 0) return x;
   check_floating("dropout", x);
   autograd::Op op("dropout", {x});
-  const Tensor keep =
-      draw(Distribution::bernoulli, 1 - p, 0, x.shape(), {.dtype = boolean, .device = x.device()});
+  const Tensor keep = draw_kept(x, 1 - p);
   const double scale = p == 1 ? 0 : 1 / (1 - p);
   op.save({keep});
   return op.finish(scale_kept(x, keep, scale), [scale](autograd::Backward& back) {

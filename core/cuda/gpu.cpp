@@ -27,7 +27,8 @@ class Card final : public Gpu {
     cudaDeviceProp properties{};
     check_cuda(cudaGetDeviceProperties(&properties, index), "cudaGetDeviceProperties");
     properties_ = {properties.name, properties.multiProcessorCount,
-                   10 * properties.major + properties.minor};
+                   10 * properties.major + properties.minor,
+                   static_cast<std::int64_t>(properties.totalGlobalMem)};
     check(properties.major >= 8,
           "device cuda:{}: {} has compute capability {}.{}, but 8.0 is the least supported", index,
           properties_.name, properties.major, properties.minor);

@@ -31,6 +31,7 @@ struct GpuProperties {
   std::string name;
   int multiprocessors;
   int compute_capability;  // 90 for sm_90
+  std::int64_t memory_bytes;
 };
 
 /// One card. Every thread computes on it through the same stream, so tensors can pass between

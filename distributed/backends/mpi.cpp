@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "shardgrad/core/check.h"
+#include "shardgrad/distributed/launch/cores.h"
 
 #ifdef SHARDGRAD_WITH_MPI
 
@@ -50,23 +51,19 @@ class MpiTransport : public Transport {
   std::vector<int> run(Exchange& exchange, Clock::time_point deadline) override {
     std::vector<MPI_Request> requests;
     std::vector<int> peers;
-    const auto post = [&](auto call, const char* call_name, Bytes message, int peer) {
+    const auto post = [&](auto call, const char* call_name, const Message& message) {
       constexpr std::size_t largest_message = std::size_t{1} << 30U;  // counts are ints
-      for (std::size_t first = 0; first < message.size(); first += largest_message) {
-        const auto count = static_cast<int>(std::min(largest_message, message.size() - first));
-        peers.push_back(peer);
-        check_mpi(call(message.data() + first, count, MPI_BYTE, peer, 0, communicator_,
-                       &requests.emplace_back()),
+      for (std::size_t first = 0; first < message.bytes.size(); first += largest_message) {
+        const auto count =
+            static_cast<int>(std::min(largest_message, message.bytes.size() - first));
+        peers.push_back(message.peer);
+        check_mpi(call(message.bytes.data() + first, count, MPI_BYTE, message.peer, message.channel,
+                       communicator_, &requests.emplace_back()),
                   call_name);
       }
     };
-    // Starting from the next rank spreads the load.
-    for (int step = 1; step < size(); ++step) {
-      const int from = (rank() + size() - step) % size();
-      const int to = (rank() + step) % size();
-      post(MPI_Irecv, "MPI_Irecv", exchange.receives[from], from);
-      post(MPI_Isend, "MPI_Isend", exchange.sends[to], to);
-    }
+    for (const Message& message : exchange.receives) post(MPI_Irecv, "MPI_Irecv", message);
+    for (const Message& message : exchange.sends) post(MPI_Isend, "MPI_Isend", message);
     if (!complete(requests, deadline)) return give_up(requests, peers);
     if (exchange.consume) exchange.consume();
     return {};
@@ -98,9 +95,8 @@ class MpiTransport : public Transport {
     for (std::size_t i = 0; i < requests.size(); ++i) {
       if (requests[i] == MPI_REQUEST_NULL) continue;
       MPI_Cancel(&requests[i]);
-      if (std::ranges::count(absent, peers[i]) == 0) absent.push_back(peers[i]);
+      absent.push_back(peers[i]);
     }
-    std::ranges::sort(absent);
     return absent;
   }
 
@@ -127,12 +123,11 @@ void start_mpi() {
   });
 }
 
-void survey_machine(MpiJob& job) {
+void survey_machine(ProcessJob& job) {
   MPI_Comm machine = MPI_COMM_NULL;
   check_mpi(MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &machine),
             "MPI_Comm_split_type");
-  cpu_set_t own{};
-  sched_getaffinity(0, sizeof own, &own);
+  cpu_set_t own = usable_cores();
   std::vector<cpu_set_t> all(size_of(machine));
   check_mpi(MPI_Allgather(&own, sizeof own, MPI_BYTE, all.data(), sizeof own, MPI_BYTE, machine),
             "MPI_Allgather");
@@ -147,9 +142,9 @@ void survey_machine(MpiJob& job) {
 
 }  // namespace
 
-MpiJob join_mpi_job() {
+ProcessJob join_mpi_job() {
   start_mpi();
-  MpiJob job{std::make_unique<MpiTransport>(MPI_COMM_WORLD)};
+  ProcessJob job{std::make_unique<MpiTransport>(MPI_COMM_WORLD)};
   survey_machine(job);
   return job;
 }
@@ -166,7 +161,9 @@ void abort_mpi_job() {
 
 namespace shardgrad::detail {
 
-MpiJob join_mpi_job() { fail("backend mpi: this build has no MPI; install it and build again"); }
+ProcessJob join_mpi_job() {
+  fail("backend mpi: this build has no MPI; install it and build again");
+}
 void abort_mpi_job() { std::_Exit(EXIT_FAILURE); }
 
 }  // namespace shardgrad::detail

@@ -30,64 +30,65 @@ void ThreadHub::abort(int failed_rank) {
   changed_.notify_all();
 }
 
-std::vector<int> ThreadHub::run(int rank, Exchange& exchange, Clock::time_point deadline) {
-  const auto peers_where = [&](const auto& holds) {
-    std::vector<int> peers;
-    for (int peer = 0; peer < size_; ++peer) {
-      if (holds(peer)) peers.push_back(peer);
-    }
-    return peers;
-  };
-  const auto expected = [&](int peer) { return !exchange.receives[peer].empty(); };
-  const auto awaited = [&](int peer) {
-    return expected(peer) && mailbox(peer, rank).stage != Stage::posted;
-  };
-  const auto unread = [&](int peer) { return mailbox(rank, peer).stage != Stage::empty; };
-  const auto reading = [&](int peer) { return mailbox(rank, peer).stage == Stage::being_read; };
+bool ThreadHub::collect(std::vector<Transfer>& incoming, const Exchange& exchange, Lock& lock) {
+  const auto awaited = [](const Transfer& in) { return in.mailbox->stage != Stage::posted; };
+  if (exchange.consume && std::ranges::any_of(incoming, awaited)) return false;
+  const auto first_arrived = std::partition(incoming.begin(), incoming.end(), awaited);
+  const std::span arrived(first_arrived, incoming.end());
+  if (arrived.empty()) return false;
 
-  std::unique_lock lock(mutex_);
-  const auto wait_for_none = [&](const auto& pending) {
-    changed_.wait_until(lock, deadline,
-                        [&] { return failed_rank_ || peers_where(pending).empty(); });
-    return peers_where(pending);
-  };
-
-  for (int peer = 0; peer < size_; ++peer) {
-    if (!exchange.sends[peer].empty()) mailbox(rank, peer) = {exchange.sends[peer], Stage::posted};
-  }
-  changed_.notify_all();
-  std::vector<int> absent = wait_for_none(awaited);
-
-  const std::vector<int> arrived =
-      peers_where([&](int peer) { return expected(peer) && !awaited(peer); });
-  for (const int peer : arrived) mailbox(peer, rank).stage = Stage::being_read;
+  for (const Transfer& in : arrived) in.mailbox->stage = Stage::being_read;
   lock.unlock();
-  for (const int peer : arrived) {
+  for (const Transfer& in : arrived) {
     if (exchange.consume) {
-      exchange.receives[peer] = mailbox(peer, rank).message;
+      in.message->bytes = in.mailbox->message;
     } else {
-      std::ranges::copy(mailbox(peer, rank).message, exchange.receives[peer].begin());
+      std::ranges::copy(in.mailbox->message, in.message->bytes.begin());
     }
   }
-  if (exchange.consume && absent.empty()) exchange.consume();
+  if (exchange.consume) exchange.consume();
   lock.lock();
-  for (const int peer : arrived) mailbox(peer, rank).stage = Stage::empty;
+  for (const Transfer& in : arrived) in.mailbox->stage = Stage::empty;
+  incoming.erase(first_arrived, incoming.end());
+  changed_.notify_all();
+  return true;
+}
+
+std::vector<int> ThreadHub::run(int rank, Exchange& exchange, Clock::time_point deadline) {
+  Lock lock(mutex_);
+  std::vector<Transfer> outgoing;
+  std::vector<Transfer> incoming;
+  for (Message& message : exchange.sends) {
+    if (message.bytes.empty()) continue;
+    outgoing.push_back({&message, &mailboxes_[{message.channel, rank, message.peer}]});
+    *outgoing.back().mailbox = {message.bytes, Stage::posted};
+  }
+  for (Message& message : exchange.receives) {
+    if (!message.bytes.empty())
+      incoming.push_back({&message, &mailboxes_[{message.channel, message.peer, rank}]});
+  }
   changed_.notify_all();
 
-  if (absent.empty()) absent = wait_for_none(unread);
-  if (absent.empty()) return absent;
+  while (true) {
+    if (collect(incoming, exchange, lock)) continue;
+    std::erase_if(outgoing, [](const Transfer& out) { return out.mailbox->stage == Stage::empty; });
+    if (incoming.empty() && outgoing.empty()) return {};
+    if (failed_rank_ || Clock::now() >= deadline) break;
+    changed_.wait_until(lock, deadline);
+  }
 
-  // Ranks that gave up at about the same time still want to see what this one posted.
-  const bool aborted = failed_rank_.has_value();
-  const auto unread_by_present = [&](int peer) {
-    return unread(peer) && std::ranges::count(absent, peer) == 0;
-  };
-  changed_.wait_for(lock, std::chrono::seconds(1),
-                    [&] { return failed_rank_ || peers_where(unread_by_present).empty(); });
+  std::vector<int> absent;
+  for (const Transfer& late : incoming.empty() ? outgoing : incoming) {
+    if (incoming.empty() || late.mailbox->stage != Stage::posted)
+      absent.push_back(late.message->peer);
+  }
   // The messages' memory is about to be freed, so take them back once nobody is reading.
-  changed_.wait(lock, [&] { return peers_where(reading).empty(); });
-  for (int peer = 0; peer < size_; ++peer) mailbox(rank, peer).stage = Stage::empty;
-  check(!aborted, "a collective was abandoned because rank {} failed", failed_rank_.value_or(0));
+  for (const Transfer& out : outgoing) {
+    changed_.wait(lock, [&] { return out.mailbox->stage != Stage::being_read; });
+    out.mailbox->stage = Stage::empty;
+  }
+  check(!failed_rank_, "a collective was abandoned because rank {} failed",
+        failed_rank_.value_or(0));
   return absent;
 }
 

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <array>
 #include <condition_variable>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -14,7 +16,7 @@ namespace shardgrad::detail {
 /// Connects ranks that are threads of one process. A receiver reads the sender's memory directly.
 class ThreadHub : public std::enable_shared_from_this<ThreadHub> {
  public:
-  explicit ThreadHub(int size) : size_(size), mailboxes_(static_cast<std::size_t>(size) * size) {}
+  explicit ThreadHub(int size) : size_(size) {}
 
   std::unique_ptr<Transport> connect(int rank);
   /// Makes every rank that waits, now or later, throw.
@@ -28,15 +30,20 @@ class ThreadHub : public std::enable_shared_from_this<ThreadHub> {
     Stage stage = Stage::empty;
   };
 
-  Mailbox& mailbox(int from, int to) {
-    return mailboxes_[static_cast<std::size_t>(from) * size_ + to];
-  }
+  struct Transfer {
+    Message* message;
+    Mailbox* mailbox;
+  };
+  using Lock = std::unique_lock<std::mutex>;
+
+  /// Takes what has arrived off `incoming`, and says whether there was any.
+  bool collect(std::vector<Transfer>& incoming, const Exchange& exchange, Lock& lock);
   std::vector<int> run(int rank, Exchange& exchange, Clock::time_point deadline);
 
   int size_;
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::vector<Mailbox> mailboxes_;
+  std::map<std::array<int, 3>, Mailbox> mailboxes_;  // by channel, sender and receiver
   std::optional<int> failed_rank_;
 };
 

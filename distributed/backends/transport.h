@@ -3,24 +3,45 @@
 #include <chrono>
 #include <cstddef>
 #include <functional>
+#include <memory>
 #include <span>
+#include <utility>
 #include <vector>
+
+#include "shardgrad/core/error.h"
 
 namespace shardgrad::detail {
 
 using Bytes = std::span<std::byte>;
 using Clock = std::chrono::steady_clock;
 
-/// One round of messages, indexed by peer. An empty span is no message, and a rank sends none to
-/// itself. What one rank sends, its peer expects in the same round and at the same size.
-struct Exchange {
-  explicit Exchange(int ranks) : sends(ranks), receives(ranks) {}
+/// Messages between two ranks on one channel arrive in order. An empty one is not sent.
+struct Message {
+  int peer;
+  Bytes bytes;
+  int channel = 0;
+};
 
-  std::vector<Bytes> sends;
-  std::vector<Bytes> receives;
+/// One round of messages, at most one each way for each peer and channel. What one rank sends, its
+/// peer expects at the same size.
+struct Exchange {
+  std::vector<Message> sends;
+  std::vector<Message> receives;
   /// If set, it runs when everything has arrived, and nothing else will read the data. A transport
   /// may then point `receives` at the senders' own memory instead of copying.
   std::function<void()> consume;
+};
+
+/// What a transport throws when it knows that peers are gone.
+struct LostPeers : std::exception {
+  explicit LostPeers(std::vector<int> lost) : ranks(std::move(lost)) {}
+  std::vector<int> ranks;
+};
+
+/// What the user sees of that. The fault is another rank's.
+class PeerFailure : public Error {
+ public:
+  using Error::Error;
 };
 
 /// All that a back end provides. Collectives, their checks and their counters are built on top.
@@ -35,13 +56,23 @@ class Transport {
   int rank() const { return rank_; }
   int size() const { return size_; }
 
-  /// Returns the peers that had not done their part by the deadline; normally none.
+  /// Returns the peers that had not done their part by the deadline; normally none. Several
+  /// threads may call it at once, on different channels.
   virtual std::vector<int> run(Exchange& exchange, Clock::time_point deadline) = 0;
 
  private:
   const char* name_;
   int rank_;
   int size_;
+};
+
+/// This process's place in a job of several.
+struct ProcessJob {
+  std::unique_ptr<Transport> world;
+  /// The ranks on this machine that may run on the same cores as this one, itself included.
+  int ranks_sharing_cores = 1;
+  int local_rank = 0;
+  int local_size = 1;
 };
 
 }  // namespace shardgrad::detail

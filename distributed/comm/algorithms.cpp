@@ -1,6 +1,7 @@
 #include "shardgrad/distributed/comm/algorithms.h"
 
 #include <algorithm>
+#include <array>
 
 #include "shardgrad/kernels/cpu/combine.h"
 
@@ -17,8 +18,7 @@ Bytes window(Bytes bytes, std::size_t first, std::size_t count) {
 
 kernels::cpu::Combination combination(dist::ReduceOp op) {
   using enum kernels::cpu::Combination;
-  if (op == dist::ReduceOp::sum) return sum;
-  if (op == dist::ReduceOp::avg) return mean;
+  if (op == dist::ReduceOp::sum || op == dist::ReduceOp::avg) return sum;
   return op == dist::ReduceOp::min ? min : max;
 }
 
@@ -29,11 +29,14 @@ void HostAlgorithms::run(const Job& job) {
   switch (signature.kind) {
     case Collective::all_reduce:
       return all_reduce(job.output, signature.dtype, signature.op);
+    case Collective::ring_all_reduce:
+      return ring_all_reduce(job.output, signature.dtype, signature.op);
     case Collective::all_gather:
       return all_gather(job.output, job.input);
     case Collective::reduce_scatter:
       return reduce_scatter(job.output, job.input, signature.dtype, signature.op);
     case Collective::broadcast:
+    case Collective::send:  // a broadcast in a group of two
       return broadcast(job.output, signature.source);
     case Collective::barrier:
     case Collective::leave:
@@ -54,29 +57,58 @@ void HostAlgorithms::reduce_scatter(Bytes own, Bytes whole, DType dtype, dist::R
   landing_.resize(std::max(landing_.size(), piece * size_));
   for (std::size_t first = 0; first < longest; first += piece) {
     const Bytes out = window(own, first, piece);
-    Exchange exchange(size_);
-    for (int peer = 0; peer < size_; ++peer) {
-      if (peer == rank_) continue;
-      exchange.sends[peer] = window(part(whole, peer, element), first, piece);
-      exchange.receives[peer] = window(landing_, peer * piece, out.size());
+    Exchange exchange;
+    for (int step = 1; step < size_; ++step) {  // starting from the next rank spreads the load
+      exchange.sends.push_back(
+          {neighbour(step), window(part(whole, neighbour(step), element), first, piece)});
+      exchange.receives.push_back({neighbour(-step), window(landing_, step * piece, out.size())});
     }
-    exchange.consume = [&] {
-      std::vector<Bytes> terms = exchange.receives;
-      terms[rank_] = window(part(whole, rank_, element), first, piece);
-      kernels::cpu::combine(combination(op), dtype, terms, out);
-    };
+    if (!out.empty()) {
+      exchange.consume = [&] {
+        std::vector<Bytes> terms(size_, window(part(whole, rank_, element), first, piece));
+        for (int step = 1; step < size_; ++step)
+          terms[neighbour(-step)] = exchange.receives[step - 1].bytes;
+        kernels::cpu::combine(combination(op), dtype, terms, out,
+                              op == dist::ReduceOp::avg ? size_ : 1);
+      };
+    }
     run_(exchange);
   }
 }
 
 void HostAlgorithms::share_parts(Bytes whole, std::size_t element) {
-  Exchange exchange(size_);
-  for (int peer = 0; peer < size_; ++peer) {
-    if (peer == rank_) continue;
-    exchange.sends[peer] = part(whole, rank_, element);
-    exchange.receives[peer] = part(whole, peer, element);
+  Exchange exchange;
+  for (int step = 1; step < size_; ++step) {
+    exchange.sends.push_back({neighbour(step), part(whole, rank_, element)});
+    exchange.receives.push_back({neighbour(-step), part(whole, neighbour(-step), element)});
   }
   run_(exchange);
+}
+
+void HostAlgorithms::barrier() {
+  std::vector<std::byte> tokens(size_);
+  share_parts(tokens, 1);
+}
+
+void HostAlgorithms::ring_all_reduce(Bytes data, DType dtype, dist::ReduceOp op) {
+  const auto chunk = [&](int steps) { return part(data, neighbour(steps), element_size(dtype)); };
+  const auto pass_on = [&](Bytes to_next, Bytes from_previous) {
+    Exchange exchange{{{neighbour(1), to_next}}, {{neighbour(-1), from_previous}}};
+    run_(exchange);
+  };
+  landing_.resize(std::max(landing_.size(), part(data, 0, element_size(dtype)).size()));
+
+  // Each chunk goes once round the ring, and every rank adds its own values to it on the way.
+  for (int step = 0; step < size_ - 1; ++step) {
+    const Bytes own = chunk(-step - 1);
+    const Bytes arriving = window(landing_, 0, own.size());
+    pass_on(chunk(-step), arriving);
+    const bool averages = op == dist::ReduceOp::avg && step == size_ - 2;
+    kernels::cpu::combine(combination(op), dtype, std::array{arriving, own}, own,
+                          averages ? size_ : 1);
+  }
+  // Now each rank has one finished chunk, and those go round too.
+  for (int step = 0; step < size_ - 1; ++step) pass_on(chunk(1 - step), chunk(-step));
 }
 
 void HostAlgorithms::all_reduce(Bytes data, DType dtype, dist::ReduceOp op) {
@@ -95,11 +127,11 @@ void HostAlgorithms::broadcast(Bytes data, int source) {
   // A binomial tree: the ranks that have the data double in each round.
   const int position = (rank_ - source + size_) % size_;
   for (int holders = 1; holders < size_; holders *= 2) {
-    Exchange exchange(size_);
+    Exchange exchange;
     if (position < holders && position + holders < size_) {
-      exchange.sends[(rank_ + holders) % size_] = data;
+      exchange.sends.push_back({neighbour(holders), data});
     } else if (position >= holders && position < 2 * holders) {
-      exchange.receives[(rank_ - holders + size_) % size_] = data;
+      exchange.receives.push_back({neighbour(-holders), data});
     }
     run_(exchange);
   }

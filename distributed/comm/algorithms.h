@@ -17,14 +17,18 @@ class HostAlgorithms {
 
   void run(const Job& job);
   void broadcast(Bytes data, int source);
+  void barrier();
 
  private:
   void all_reduce(Bytes data, DType dtype, dist::ReduceOp op);
+  void ring_all_reduce(Bytes data, DType dtype, dist::ReduceOp op);
   void all_gather(Bytes whole, Bytes own);
   void reduce_scatter(Bytes own, Bytes whole, DType dtype, dist::ReduceOp op);
   /// A rank's part of `whole`, in whole elements. The last parts may be shorter or empty.
   Bytes part(Bytes whole, int rank, std::size_t element) const;
   void share_parts(Bytes whole, std::size_t element);
+  /// The rank `steps` further round the ring.
+  int neighbour(int steps) const { return ((rank_ + steps) % size_ + size_) % size_; }
 
   int rank_;
   int size_;

@@ -11,6 +11,7 @@ struct Job {
   Signature signature;
   Bytes input;
   Bytes output;
+  std::optional<dist::Link> link;  // to simulate
 };
 
 }  // namespace shardgrad::detail

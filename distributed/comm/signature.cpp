@@ -21,16 +21,22 @@ Signature::Signature(Collective kind, const Array& data, std::string_view label,
   label.copy(this->label.data(), this->label.size() - 1);
 }
 
+const char* name_of(Collective kind) {
+  constexpr std::array names{
+      "all_reduce", "ring all_reduce", "all_gather", "reduce_scatter", "broadcast",
+      "send",       "barrier",         "leave"};
+  return names.at(static_cast<std::size_t>(kind));
+}
+
 std::string describe(const Signature& signature) {
-  if (signature.kind == Collective::leave) return "left: its function returned";
-  constexpr std::array kinds{"all_reduce", "all_gather", "reduce_scatter", "broadcast", "barrier"};
+  using enum Collective;
+  if (signature.kind == leave) return "left: its function returned";
   constexpr std::array ops{"sum", "avg", "min", "max"};
-  std::string text = kinds.at(static_cast<std::size_t>(signature.kind));
-  if (signature.kind == Collective::all_reduce || signature.kind == Collective::reduce_scatter) {
+  std::string text = signature.kind == send ? "send and recv" : name_of(signature.kind);
+  if (signature.kind == all_reduce || signature.kind == ring_all_reduce ||
+      signature.kind == reduce_scatter)
     text += fmt::format(" ({})", ops.at(static_cast<std::size_t>(signature.op)));
-  }
-  if (signature.kind == Collective::broadcast)
-    text += fmt::format(" from rank {}", signature.source);
+  if (signature.kind == broadcast) text += fmt::format(" from rank {}", signature.source);
   if (signature.kind != Collective::barrier)
     text += fmt::format(" of {} {}", signature.count, signature.dtype);
   if (signature.device == DeviceType::cuda) text += " on a GPU";
@@ -44,16 +50,16 @@ std::string name_ranks(std::span<const int> ranks) {
   return (ranks.size() == 1 ? "rank " : "ranks ") + text;
 }
 
-std::string describe_ranks(std::span<const std::optional<Signature>> by_rank) {
+std::string describe_ranks(const std::map<int, std::optional<Signature>>& by_rank) {
   std::string text;
-  for (auto first = by_rank.begin(); first != by_rank.end(); ++first) {
-    if (std::find(by_rank.begin(), first, *first) != first) continue;
+  for (const auto& [first, doing] : by_rank) {
     std::vector<int> alike;
-    for (int rank = 0; rank < std::ssize(by_rank); ++rank) {
-      if (by_rank[rank] == *first) alike.push_back(rank);
+    for (const auto& [rank, other] : by_rank) {
+      if (other == doing) alike.push_back(rank);
     }
-    text +=
-        fmt::format("\n  {}: {}", name_ranks(alike), *first ? describe(**first) : "did not arrive");
+    if (alike[0] == first)
+      text +=
+          fmt::format("\n  {}: {}", name_ranks(alike), doing ? describe(*doing) : "did not arrive");
   }
   return text;
 }

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -14,9 +15,11 @@ namespace shardgrad::detail {
 
 enum class Collective : std::uint8_t {
   all_reduce,
+  ring_all_reduce,
   all_gather,
   reduce_scatter,
   broadcast,
+  send,
   barrier,
   leave
 };
@@ -40,7 +43,8 @@ struct Signature {
 };
 
 /// A line for each thing that some ranks are doing. A rank without a signature has not arrived.
-std::string describe_ranks(std::span<const std::optional<Signature>> by_rank);
+std::string describe_ranks(const std::map<int, std::optional<Signature>>& by_rank);
+const char* name_of(Collective kind);
 std::string describe(const Signature& signature);
 /// "rank 2" or "ranks 0, 1".
 std::string name_ranks(std::span<const int> ranks);

@@ -36,7 +36,7 @@ class Ticket final : public GpuTicket {
 /// What a rank sends in NCCL's ring algorithms.
 std::int64_t ring_traffic(const Job& job, int rank, int size) {
   const std::int64_t whole = std::max(std::ssize(job.input), std::ssize(job.output));
-  if (job.signature.kind == Collective::broadcast)
+  if (job.signature.kind == Collective::broadcast || job.signature.kind == Collective::send)
     return (rank + 1) % size == job.signature.source ? 0 : whole;
   return (job.signature.kind == Collective::all_reduce ? 2 : 1) * whole * (size - 1) / size;
 }
@@ -66,9 +66,12 @@ class Lane final : public GpuLane {
   std::int64_t run(const Job& job, GpuTicket& issued) override {
     auto& ticket = static_cast<Ticket&>(issued);
     Gpu::of(settings_.device);
-    if (settings_.nccl && !nccl_) nccl_.emplace(settings_, host_, stream_);
+    // NCCL picks its own algorithm, and its links cannot be slowed down.
+    const bool by_nccl =
+        settings_.nccl && !job.link && job.signature.kind != Collective::ring_all_reduce;
+    if (by_nccl && !nccl_) nccl_.emplace(settings_, host_, stream_);
     ticket.ready.hold_back(stream_);
-    if (!nccl_) {
+    if (!by_nccl) {
       run_through_host(job);
       return 0;
     }

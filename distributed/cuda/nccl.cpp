@@ -64,6 +64,7 @@ Nccl::Nccl(const GpuLane::Settings& settings, HostAlgorithms& host, cudaStream_t
   settle(api().ncclCommInitRankConfig(&communicator_, settings.size, id, settings.rank, &config),
          "connecting the ranks (each needs a card of its own; the threads and mpi back ends can "
          "share one)");
+  host.barrier();  // so that no kernel spins while a rank of this process still sets up
   watchdog_ = std::jthread([this](const std::stop_token& stop) { watch(stop); });
 }
 
@@ -108,6 +109,7 @@ void Nccl::close() {
   check_cuda(cudaStreamSynchronize(stream_), "cudaStreamSynchronize");  // the watchdog bounds this
   watchdog_ = {};
   if (!failure_.empty()) throw Error(failure_);
+  in_flight_.clear();
   settle(api().ncclCommFinalize(communicator_), "finalising");
   const ncclResult_t status = api().ncclCommDestroy(std::exchange(communicator_, nullptr));
   if (status != ncclSuccess) fail("NCCL: ncclCommDestroy failed: {}", explain(status, nullptr));

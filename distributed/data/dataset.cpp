@@ -1,5 +1,8 @@
 #include "shardgrad/distributed/data/dataset.h"
 
+#include <mutex>
+#include <unordered_map>
+
 #include "shardgrad/autograd/ops/creation.h"
 #include "shardgrad/autograd/ops/indexing.h"
 #include "shardgrad/core/check.h"
@@ -35,6 +38,44 @@ std::pair<Tensor, Tensor> Dataset::get(const std::vector<std::int64_t>& indices)
           "Dataset: asked for {} samples, got shape {}", indices.size(), part.shape());
   }
   return samples;
+}
+
+Dataset Dataset::map(
+    std::function<std::pair<Tensor, Tensor>(const Tensor&, const Tensor&)> transform) const {
+  return {size_, [source = *this,
+                  transform = std::move(transform)](const std::vector<std::int64_t>& indices) {
+            return std::apply(transform, source.get(indices));
+          }};
+}
+
+Dataset Dataset::cache() const {
+  struct Entry {
+    std::mutex mutex;
+    std::pair<Tensor, Tensor> sample;
+  };
+  struct Cache {
+    std::mutex mutex;
+    std::unordered_map<std::int64_t, Entry> entries;
+
+    Entry& operator[](std::int64_t index) {
+      const std::scoped_lock lock(mutex);
+      return entries[index];
+    }
+  };
+  return {size_, [source = *this,
+                  kept = std::make_shared<Cache>()](const std::vector<std::int64_t>& indices) {
+            if (indices.empty()) return source.get(indices);
+            std::vector<Tensor> inputs;
+            std::vector<Tensor> targets;
+            for (const std::int64_t index : indices) {
+              Entry& entry = (*kept)[index];
+              const std::scoped_lock lock(entry.mutex);
+              if (!entry.sample.first.defined()) entry.sample = source.get({index});
+              inputs.push_back(entry.sample.first);
+              targets.push_back(entry.sample.second);
+            }
+            return std::pair(cat(inputs), cat(targets));
+          }};
 }
 
 }  // namespace shardgrad::dist

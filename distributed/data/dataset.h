@@ -13,14 +13,21 @@ namespace shardgrad::dist {
 class Dataset {
  public:
   /// Returns the inputs and the targets of the samples listed, each stacked along dimension 0.
+  /// A loader's workers call it from several threads at once.
   using Fetch = std::function<std::pair<Tensor, Tensor>(const std::vector<std::int64_t>& indices)>;
 
   Dataset(std::int64_t size, Fetch fetch);
-  /// Sample i is `inputs[i]` and `targets[i]`.
+  /// Sample i is `inputs[i]` and `targets[i]`. Tensors from `from_file` stay on disk.
   Dataset(const Tensor& inputs, const Tensor& targets);
 
   std::int64_t size() const { return size_; }
   std::pair<Tensor, Tensor> get(const std::vector<std::int64_t>& indices) const;
+
+  /// Passes the stacked samples through `transform` whenever they are fetched.
+  Dataset map(std::function<std::pair<Tensor, Tensor>(const Tensor& inputs, const Tensor& targets)>
+                  transform) const;
+  /// Fetches each sample once and keeps it in memory. Put random augmentation after this.
+  Dataset cache() const;
 
  private:
   std::int64_t size_;

@@ -1,116 +1,230 @@
 #include "shardgrad/distributed/data/loader.h"
 
-#include <algorithm>
+#include <deque>
+#include <future>
 
-#include "shardgrad/core/check.h"
+#include "shardgrad/autograd/ops/creation.h"
 #include "shardgrad/core/random.h"
 #include "shardgrad/core/scoped.h"
-#include "shardgrad/distributed/data/shuffle.h"
+#include "shardgrad/distributed/data/balancer.h"
+#include "shardgrad/distributed/data/sampler.h"
+#include "shardgrad/kernels/threads.h"
+#include "shardgrad/optim/state_reader.h"
 
-namespace shardgrad::dist {
-namespace {
+namespace shardgrad {
+namespace detail {
 
-using detail::check;
-using detail::derive_key;
-using detail::Generator;
+using dist::Batch;
 
-/// One of `parts` nearly equal shares of `total` samples; the first ones are the larger.
-struct Share {
-  Share(std::int64_t total, std::int64_t part, std::int64_t parts)
-      : count(total / parts + (part < total % parts ? 1 : 0)),
-        first(count == 0 ? 0 : total / parts * part + std::min(part, total % parts)),
-        fraction(count == 0 ? 0 : static_cast<double>(count) / static_cast<double>(total)) {}
+class LoaderState {
+ public:
+  struct Position {
+    std::int64_t epoch = 0;
+    std::int64_t sample = 0;
+  };
 
-  /// An empty share gets the first sample as filler.
-  std::int64_t end() const { return first + std::max<std::int64_t>(count, 1); }
+  LoaderState(dist::Dataset data, const dist::ProcessGroup& group,
+              const dist::DataLoaderOptions& settings)
+      : dataset(std::move(data)),
+        options(settings),
+        sampler(dataset.size(), group, {options.shuffle, options.seed}),
+        balancer(group),
+        ranks(group.size()),
+        workers(options.num_workers) {}
 
-  std::int64_t count;
-  std::int64_t first;
-  double fraction;
+  /// The samples in an epoch.
+  std::int64_t length() const {
+    if (options.endless) return std::numeric_limits<std::int64_t>::max();
+    return dataset.size() - (options.drop_last ? dataset.size() % options.global_batch : 0);
+  }
+
+  dist::Dataset dataset;
+  dist::DataLoaderOptions options;
+  dist::DistributedSampler sampler;
+  Balancer balancer;
+  int ranks;
+  Position next_loop;
+  Position reached;
+  std::deque<Stream> workers;  // last, so that they stop first
 };
 
-}  // namespace
+/// One loop over a loader.
+class Epoch {
+ public:
+  explicit Epoch(std::shared_ptr<LoaderState> loader)
+      : loader_(std::move(loader)),
+        sampler_(loader_->sampler),
+        position_(loader_->next_loop),
+        requested_(position_.sample) {
+    sampler_.set_epoch(position_.epoch);
+    loader_->reached = position_;
+    loader_->next_loop = {position_.epoch + 1};
+    if (loader_->options.balance)
+      measuring_.emplace(Waiting::of_this_rank().in_step_with_gpu, true);
+  }
+
+  bool ended() const { return position_.sample >= loader_->length(); }
+
+  const Batch& current() {
+    if (current_) return *current_;
+    check(!ended(), "DataLoader: the epoch has ended");
+    const std::size_t ahead = loader_->workers.size() * loader_->options.prefetch_factor;
+    while (waiting_.size() <= ahead && requested_ < loader_->length()) request();
+    loader_->balancer.begin_step();
+    current_ = waiting_.front().get();
+    current_->enter();
+    const std::int64_t next = position_.sample + loader_->options.global_batch;
+    loader_->reached = next >= loader_->length() ? LoaderState::Position{position_.epoch + 1}
+                                                 : LoaderState::Position{position_.epoch, next};
+    return *current_;
+  }
+
+  void advance() {
+    const std::int64_t samples = current().samples;
+    if (loader_->options.balance) loader_->balancer.end_step(samples);
+    current_.reset();
+    waiting_.pop_front();
+    position_.sample += loader_->options.global_batch;
+  }
+
+ private:
+  void request() {
+    const dist::DataLoaderOptions& options = loader_->options;
+    const std::int64_t total = std::min(options.global_batch, loader_->length() - requested_);
+    const Share share = loader_->balancer.share_of(total);
+    std::vector<std::int64_t> indices;
+    for (std::int64_t i = share.or_filler().first; i < share.or_filler().end(); ++i)
+      indices.push_back(sampler_[requested_ + i]);
+
+    Batch batch;
+    batch.weight = dist::GlobalCount{total, loader_->ranks}.weight(share.count);
+    batch.samples = share.count;
+    batch.step_ = derive_key(derive_key(options.seed, position_.epoch), requested_);
+    batch.first_sample_ = share.or_filler().first;
+    // A dataset that augments its samples draws by their positions too, apart from the model's
+    // draws.
+    Generator generator;
+    generator.counters = Generator::current().counters;
+    generator.enter_batch(BatchPosition{~batch.step_, batch.first_sample_, std::ssize(indices)});
+
+    const auto fetch = std::make_shared<std::packaged_task<Batch()>>(
+        [batch, indices, generator, &dataset = loader_->dataset, device = options.device] {
+          const Scoped numbers(Generator::current(), generator);
+          Batch filled = batch;
+          std::tie(filled.inputs, filled.targets) = dataset.get(indices);
+          if (device) filled.inputs = filled.inputs.to(*device);
+          if (device) filled.targets = filled.targets.to(*device);
+          return filled;
+        });
+    waiting_.emplace_back(fetch->get_future());
+    if (loader_->workers.empty()) {
+      (*fetch)();
+    } else {
+      loader_->workers[requested_ / options.global_batch % loader_->workers.size()].submit([fetch] {
+        set_num_threads(1);
+        (*fetch)();
+      });
+    }
+    requested_ += total;
+  }
+
+  std::shared_ptr<LoaderState> loader_;
+  dist::DistributedSampler sampler_;
+  LoaderState::Position position_;
+  std::int64_t requested_;
+  std::deque<std::shared_future<Batch>> waiting_;
+  std::optional<Batch> current_;
+  Scoped<Generator::Batch> outer_random_scope_{Generator::current().batch, {}};
+  std::optional<Scoped<bool>> measuring_;
+};
+
+}  // namespace detail
+
+namespace dist {
+
+using detail::check;
 
 Batch Batch::microbatch(std::int64_t index, std::int64_t count) const {
   check(index >= 0 && index < count, "microbatch: there is no part {} of {}", index, count);
-  const Share share(samples, index, count);
+  const auto share = detail::Share::equal(samples, index, count);
+  const detail::Share rows = share.or_filler();
   Batch part = *this;
-  part.inputs = inputs.slice(0, share.first, share.end());
-  part.targets = targets.slice(0, share.first, share.end());
-  part.weight *= share.fraction;
+  part.inputs = inputs.slice(0, rows.first, rows.end());
+  part.targets = targets.slice(0, rows.first, rows.end());
+  part.weight *= share.fraction_of(samples);
   part.samples = share.count;
-  part.first_sample_ += share.first;
+  part.first_sample_ += rows.first;
   part.enter();
   return part;
 }
 
 void Batch::enter() const {
-  Generator::current().enter_batch(detail::BatchPosition{step_, first_sample_, inputs.size(0)});
+  detail::Generator::current().enter_batch(
+      detail::BatchPosition{step_, first_sample_, inputs.size(0)});
 }
 
-DataLoader::DataLoader(Dataset dataset, const ProcessGroup& group, DataLoaderOptions options)
-    : dataset_(std::move(dataset)), options_(options), rank_(group.rank()), ranks_(group.size()) {
+DataLoader::DataLoader(Dataset dataset, const ProcessGroup& group, DataLoaderOptions options) {
   check(options.global_batch > 0, "DataLoader: global_batch must be positive, got {}",
         options.global_batch);
-  check(!options.endless || dataset_.size() > 0,
+  check(!options.endless || dataset.size() > 0,
         "DataLoader: an endless loader needs at least one sample");
+  check(options.num_workers >= 0 && options.num_workers <= 1024 && options.prefetch_factor > 0,
+        "DataLoader: expected 0 to 1024 workers and a positive prefetch_factor, got {} and {}",
+        options.num_workers, options.prefetch_factor);
+  state_ = std::make_shared<detail::LoaderState>(std::move(dataset), group, options);
+}
+
+DataLoader::Iterator DataLoader::begin() {
+  return Iterator(std::make_shared<detail::Epoch>(state_));
 }
 
 std::int64_t DataLoader::size() const {
-  const bool short_batch = !options_.drop_last && dataset_.size() % options_.global_batch != 0;
-  return dataset_.size() / options_.global_batch + (short_batch ? 1 : 0);
+  const std::int64_t samples = state_->dataset.size();
+  const DataLoaderOptions& options = state_->options;
+  return options.drop_last ? samples / options.global_batch
+                           : detail::ceil_div(samples, options.global_batch);
 }
+
+std::int64_t DataLoader::epoch() const { return state_->next_loop.epoch; }
 
 void DataLoader::set_epoch(std::int64_t epoch) {
-  check(epoch >= 0, "set_epoch: the epoch cannot be negative, got {}", epoch);
-  epoch_ = epoch;
+  state_->sampler.set_epoch(epoch);
+  if (epoch != this->epoch()) state_->reached = state_->next_loop = {epoch};
 }
 
-Batch DataLoader::load(std::int64_t epoch, std::int64_t index) const {
-  const std::int64_t size = dataset_.size();
-  const std::int64_t start = index * options_.global_batch;
-  const std::int64_t total =
-      options_.endless ? options_.global_batch : std::min(options_.global_batch, size - start);
-  const Share share(total, rank_, ranks_);
-  std::vector<std::int64_t> indices;
-  for (std::int64_t position = start + share.first; position < start + share.end(); ++position) {
-    const std::uint64_t order = derive_key(options_.seed, epoch + position / size);
-    indices.push_back(options_.shuffle ? detail::shuffled_index(position % size, size, order)
-                                       : position % size);
-  }
-
-  Batch batch;
-  batch.weight = static_cast<double>(ranks_ * share.count) / static_cast<double>(total);
-  batch.samples = share.count;
-  batch.step_ = derive_key(derive_key(options_.seed, epoch), index);
-  batch.first_sample_ = share.first;
-  // A dataset that augments its samples draws by their positions too, apart from the model's draws.
-  Generator::current().enter_batch(
-      detail::BatchPosition{~batch.step_, share.first, std::ssize(indices)});
-  std::tie(batch.inputs, batch.targets) = dataset_.get(indices);
-  batch.enter();
-  return batch;
+StateDict DataLoader::state_dict() const {
+  return {{"epoch", tensor(state_->reached.epoch)},
+          {"sample", tensor(state_->reached.sample)},
+          {"dataset_size", tensor(state_->dataset.size())},
+          {"seed", tensor(static_cast<std::int64_t>(state_->options.seed))}};
 }
 
-DataLoader::Iterator::Iterator(const DataLoader& loader, std::int64_t epoch)
-    : loader_(&loader),
-      epoch_(epoch),
-      outer_random_scope_(std::make_shared<detail::Scoped<Generator::Batch>>(
-          Generator::current().batch, Generator::Batch{})) {}
-
-const Batch& DataLoader::Iterator::operator*() {
-  if (!batch_) batch_ = loader_->load(epoch_, index_);
-  return *batch_;
+void DataLoader::load_state_dict(const StateDict& state) {
+  detail::StateReader reader("loader", state);
+  const detail::LoaderState::Position position{reader.take_count("epoch"),
+                                               reader.take_count("sample")};
+  const std::int64_t samples = reader.take_count("dataset_size");
+  const auto seed = static_cast<std::uint64_t>(reader.take("seed").item<std::int64_t>());
+  reader.finish();
+  check(samples == state_->dataset.size(),
+        "load_state_dict: the loader's position is in {} samples, but the dataset has {}", samples,
+        state_->dataset.size());
+  check(seed == state_->options.seed,
+        "load_state_dict: the loader's position is for seed {}, not {}", seed,
+        state_->options.seed);
+  state_->reached = state_->next_loop = position;
 }
+
+const Batch& DataLoader::Iterator::operator*() { return epoch_->current(); }
 
 DataLoader::Iterator& DataLoader::Iterator::operator++() {
-  batch_.reset();
-  ++index_;
+  epoch_->advance();
   return *this;
 }
 
 bool DataLoader::Iterator::operator==(std::default_sentinel_t /*end*/) const {
-  return !loader_->options_.endless && index_ >= loader_->size();
+  return epoch_->ended();
 }
 
-}  // namespace shardgrad::dist
+}  // namespace dist
+}  // namespace shardgrad

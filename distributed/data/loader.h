@@ -6,8 +6,14 @@
 #include <optional>
 #include <tuple>
 
+#include "shardgrad/autograd/serialize.h"
 #include "shardgrad/distributed/data/dataset.h"
 #include "shardgrad/distributed/process_group.h"
+
+namespace shardgrad::detail {
+class LoaderState;
+class Epoch;
+}  // namespace shardgrad::detail
 
 namespace shardgrad::dist {
 
@@ -33,7 +39,7 @@ class Batch {
   }
 
  private:
-  friend class DataLoader;
+  friend detail::Epoch;
   void enter() const;
 
   std::uint64_t step_ = 0;
@@ -50,6 +56,14 @@ struct DataLoaderOptions {
   bool drop_last = false;
   /// Epochs run on into each other, so every batch is full and the loop ends only with `break`.
   bool endless = false;
+  /// Threads that fetch ahead, and last as long as the loader. With none, the caller fetches.
+  int num_workers = 0;
+  /// Batches in waiting for each worker.
+  int prefetch_factor = 2;
+  /// Where batches are moved. Copies to a GPU go through pinned memory, and nobody waits for them.
+  std::optional<Device> device;
+  /// Faster ranks get more of each batch. It adds a small collective to each turn of the loop.
+  bool balance = false;
 };
 
 /// Divides global batches among the ranks. Which samples make up a step, and the random numbers
@@ -66,30 +80,27 @@ class DataLoader {
 
    private:
     friend DataLoader;
-    explicit Iterator(const DataLoader& loader, std::int64_t epoch);
+    explicit Iterator(std::shared_ptr<detail::Epoch> epoch) : epoch_(std::move(epoch)) {}
 
-    const DataLoader* loader_;
-    std::int64_t epoch_;
-    std::int64_t index_ = 0;
-    std::optional<Batch> batch_;
-    std::shared_ptr<void> outer_random_scope_;  // put back when the loop ends
+    std::shared_ptr<detail::Epoch> epoch_;
   };
 
-  /// Each loop is the next epoch.
-  Iterator begin() { return Iterator(*this, epoch_++); }
+  /// Each loop is the next epoch, or the rest of the one whose position was loaded.
+  Iterator begin();
   static std::default_sentinel_t end() { return {}; }
+
   /// Batches per epoch.
   std::int64_t size() const;
+  /// The epoch of the next loop.
+  std::int64_t epoch() const;
   void set_epoch(std::int64_t epoch);
 
- private:
-  Batch load(std::int64_t epoch, std::int64_t index) const;
+  /// The position after the latest batch, in samples, so it loads on any number of ranks.
+  StateDict state_dict() const;
+  void load_state_dict(const StateDict& state);
 
-  Dataset dataset_;
-  DataLoaderOptions options_;
-  int rank_;
-  int ranks_;
-  std::int64_t epoch_ = 0;
+ private:
+  std::shared_ptr<detail::LoaderState> state_;
 };
 
 }  // namespace shardgrad::dist

@@ -31,14 +31,22 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
     }
   };
 
-  Scheduler(dist::ProcessGroup group, dist::FSDPOptions options)
-      : group_(std::move(group)), options_(std::move(options)) {}
+  Scheduler(dist::ProcessGroup group, dist::FSDPOptions options,
+            std::shared_ptr<const StrategyControls> controls)
+      : group_(std::move(group)),
+        options_(std::move(options)),
+        controls_(std::move(controls)),
+        groups_{Communicator::of(group_)} {
+    if (options_.shard_size == 0 || options_.shard_size == group_.size()) return;
+    groups_.shards = Communicator::of(group_.split(group_.rank() / options_.shard_size));
+    groups_.copies = Communicator::of(group_.split(group_.rank() % options_.shard_size));
+  }
 
   /// The first unit is the model's own.
   Unit& add_unit(const UnitPlan& plan) {
-    std::string name = units_.empty() ? "the root FSDP unit" : "FSDP unit " + plan.module->path();
-    return units_.emplace_back(Unit{
-        {std::move(name), plan.parameters, Communicator::of(group_), options_.mixed_precision}});
+    const std::string path = plan.tied ? plan.parameters[0].first : plan.module->path();
+    return units_.emplace_back(Unit{{units_.empty() ? "the root FSDP unit" : "FSDP unit " + path,
+                                     plan.parameters, groups_, options_}});
   }
 
   void before_forward(Unit& unit) {
@@ -137,18 +145,41 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
     if (--unit.backwards_running > 0) return;
     unit.kept_for_backward = false;
     release_idle();
+    if (!defers_reduction()) reduce(unit);
+  }
+
+  /// Only ZeRO-1 has room for whole gradients to accumulate in.
+  bool defers_reduction() const {
+    return !controls_->sync && options_.sharding_strategy == dist::ShardingStrategy::zero1;
+  }
+
+  void reduce(Unit& unit) {
     // One reduction runs behind the computation; more would only hold more whole gradients.
-    if (reducing_ != nullptr) reducing_->flat.finish_reduce();
+    finish_reduction();
     unit.flat.start_reduce();
     reducing_ = &unit;
   }
 
+  void finish_reduction() {
+    if (reducing_ == nullptr) return;
+    reducing_->flat.finish_reduce();
+    if (controls_->sync) reducing_->flat.start_sync();
+  }
+
   void end_backward() {
     if (reducing_ != nullptr) {
+      for (Unit& unit : units_) {  // those that only earlier microbatches reached
+        if (unit.flat.has_unreduced_gradients()) reduce(unit);
+      }
       std::vector<bool> used;
       for (const Unit& unit : units_) unit.flat.report_usage(used);
       UsageVote vote(group_, std::move(used));
-      std::exchange(reducing_, nullptr)->flat.finish_reduce();
+      finish_reduction();
+      reducing_ = nullptr;
+      for (Unit& unit : units_) {
+        if (controls_->sync) unit.flat.start_sync();
+        unit.flat.finish_sync();
+      }
       std::size_t first = 0;
       for (Unit& unit : units_) first = unit.flat.settle_usage(vote, first);
     }
@@ -195,6 +226,8 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
 
   dist::ProcessGroup group_;
   dist::FSDPOptions options_;
+  std::shared_ptr<const StrategyControls> controls_;
+  ShardingGroups groups_;
   std::deque<Unit> units_;
 
   std::vector<Unit*> upcoming_;  // expected next, and so prefetched
@@ -208,21 +241,25 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
 }  // namespace
 
 void attach_fsdp(nn::Module& model, const dist::ProcessGroup& group,
-                 const dist::FSDPOptions& options, StrategyControls& controls) {
+                 const dist::FSDPOptions& options,
+                 const std::shared_ptr<StrategyControls>& controls) {
   const auto& [param_dtype, reduce_dtype, buffer_dtype] = options.mixed_precision;
   for (const std::optional<DType>& dtype : {param_dtype, reduce_dtype, buffer_dtype}) {
     check(is_floating_point(dtype.value_or(float32)),
           "FSDP: mixed precision needs floating-point dtypes, got {}", dtype.value_or(float32));
   }
   check(options.prefetch >= 0, "FSDP: prefetch cannot be negative, got {}", options.prefetch);
+  check(
+      options.shard_size == 0 || (options.shard_size > 0 && group.size() % options.shard_size == 0),
+      "FSDP: a shard size of {} does not divide the {} ranks", options.shard_size, group.size());
   make_replicas_equal("FSDP", model, group);
-  if (param_dtype && element_size(*param_dtype) == 2) controls.autocast = param_dtype;
-  for (const auto& [name, buffer] : model.named_buffers()) {
+  if (param_dtype && element_size(*param_dtype) == 2) controls->autocast = param_dtype;
+  for (const auto& [name, buffer] : held_here(model.named_buffers())) {
     if (buffer_dtype && is_floating_point(buffer.dtype()))
       convert_in_place(buffer, *buffer_dtype, buffer.device());
   }
 
-  const auto scheduler = std::make_shared<Scheduler>(group, options);
+  const auto scheduler = std::make_shared<Scheduler>(group, options, controls);
   for (const UnitPlan& plan : partition_into_units(model, options.auto_wrap_policy)) {
     Scheduler::Unit& unit = scheduler->add_unit(plan);
     plan.module->register_forward_pre_hook(

@@ -25,7 +25,7 @@ void fold(Combination how, std::int64_t n, const T* a, const T* b, T* out) {
 }  // namespace
 
 void combine(Combination how, DType dtype, std::span<const std::span<std::byte>> parts,
-             std::span<std::byte> out) {
+             std::span<std::byte> out, int divisor) {
   const auto strand = [&](std::span<std::byte> bytes) {
     Strand elements;
     elements.data = bytes.data();
@@ -44,9 +44,9 @@ void combine(Combination how, DType dtype, std::span<const std::span<std::byte>>
         fold(how, n, std::exchange(so_far, total), load(strand(part) + first, n, buffer.data()),
              total);
       }
-      if (how == Combination::mean) {
+      if (divisor != 1) {
         const T* sum = std::exchange(so_far, total);
-        const auto terms = static_cast<T>(parts.size());
+        const auto terms = static_cast<T>(divisor);
         simd_for<T>(n, [=](std::int64_t i) { total[i] = sum[i] / terms; });
       }
       store(so_far, n, strand(out) + first);

@@ -8,11 +8,11 @@
 
 namespace shardgrad::kernels::cpu {
 
-enum class Combination : std::uint8_t { sum, mean, min, max };
+enum class Combination : std::uint8_t { sum, min, max };
 
-/// The arithmetic of a reducing collective, on the calling thread: combines equally long `parts`
-/// element by element, in their order and in the compute type. `out` may be one of them.
+/// Folds equally long runs of elements in their order and in the compute type, and divides the
+/// result. It stays on the calling thread, and `out` may be one of the parts.
 void combine(Combination how, DType dtype, std::span<const std::span<std::byte>> parts,
-             std::span<std::byte> out);
+             std::span<std::byte> out, int divisor);
 
 }  // namespace shardgrad::kernels::cpu

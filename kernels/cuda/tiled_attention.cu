@@ -120,6 +120,7 @@ struct Problem {
   float keep;
   T boost;
   detail::RandomKey random;
+  std::int64_t numbers_skipped;
 
   explicit Problem(const AttentionProblem& problem)
       : query(problem.query),
@@ -134,7 +135,8 @@ struct Problem {
         drops(problem.dropout > 0),
         keep(static_cast<float>(1 - problem.dropout)),
         boost(static_cast<T>(1 / (1 - problem.dropout))),
-        random(problem.random) {}
+        random(problem.random),
+        numbers_skipped(problem.numbers_skipped) {}
 
   __device__ __forceinline__ std::int64_t number_of(int batch, int head, int position) const {
     return (std::int64_t{batch} * query.heads + head) * query.positions + position;
@@ -173,8 +175,8 @@ struct Problem {
 #pragma unroll 1
     for (int bit = 0; bit < span * span; ++bit) {
       const std::int64_t row = number_of(where.batch, where.head, where.first_query + bit / span);
-      const std::uint64_t number =
-          random.offset + row * key.positions + where.first_key + bit % span;
+      const std::uint64_t number = random.offset + where.batch * numbers_skipped +
+                                   row * key.positions + where.first_key + bit % span;
       if (bit % span == 0 || number % 4 == 0) block = detail::philox(random.key, number / 4);
       std::uint32_t word = 0;
       unrolled<4>([&](unsigned i) { word = number % 4 == i ? block.word[i] : word; });

@@ -25,13 +25,27 @@ struct Encoder : sg::nn::Module {
     if (config.positions > 0) sg::nn::init::normal_(positions);
   }
 
-  sg::Tensor forward(const sg::Tensor& ids) const {
-    sg::Tensor x = positions.defined() ? embedding(ids) + positions : embedding(ids);
-    for (const auto& block : *blocks) x = config.recompute ? sg::checkpoint(block, x) : block(x);
-    return head(x);
+  /// The first stage takes ids. The last gives the mean loss, or without targets the logits.
+  sg::Tensor forward(const sg::dist::Stage& stage, sg::Tensor x, const sg::Tensor& targets) const {
+    if (stage.first) x = positions.defined() ? embedding(x) + positions : embedding(x);
+    for (std::int64_t i = 0; i < blocks->size(); ++i) {
+      if (stage.has(i)) x = config.recompute ? sg::checkpoint((*blocks)[i], x) : (*blocks)[i](x);
+    }
+    if (!stage.last) return x;
+    return targets.defined() ? sg::linear_cross_entropy(x, head->weight, targets, head->bias)
+                             : head(x);
   }
-  sg::Tensor forward(const sg::Tensor& ids, const sg::Tensor& targets) const {
-    return sg::cross_entropy(forward(ids).flatten(0, 1), targets.flatten());
+
+  static sg::dist::TensorPlan tensor_plan() {
+    using enum sg::dist::TensorSplit;
+    return {{"embedding", vocabulary},
+            {"blocks.*.self_attn", heads},
+            {"blocks.*.linear1", columns},
+            {"blocks.*.linear2", rows},
+            {"head", vocabulary}};
+  }
+  static sg::dist::PipelinePlan pipeline_plan() {
+    return {.before = {"positions", "embedding"}, .blocks = "blocks", .after = {"head"}};
   }
 
   EncoderConfig config;

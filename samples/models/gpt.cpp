@@ -43,18 +43,28 @@ Gpt::Gpt(const GptConfig& config)
   nn::init::normal_(positions->weight, 0, weight_deviation);
 }
 
-sg::Tensor Gpt::features(const sg::Tensor& ids) const {
-  sg::Tensor x = drop(tokens(ids) + positions(sg::arange(ids.size(1), {.device = ids.device()})));
-  for (const auto& block : *blocks) x = config.recompute ? sg::checkpoint(block, x) : block(x);
-  return norm(x, sg::NormOutput::lowered);
+sg::Tensor Gpt::forward(const sg::dist::Stage& stage, sg::Tensor x,
+                        const sg::Tensor& targets) const {
+  if (stage.first) x = drop(tokens(x) + positions(sg::arange(x.size(1), {.device = x.device()})));
+  for (std::int64_t i = 0; i < blocks->size(); ++i) {
+    if (stage.has(i)) x = config.recompute ? sg::checkpoint((*blocks)[i], x) : (*blocks)[i](x);
+  }
+  if (!stage.last) return x;
+  x = norm(x, sg::NormOutput::lowered);
+  return targets.defined() ? sg::linear_cross_entropy(x, tokens->weight, targets)
+                           : sg::linear(x, tokens->weight);
 }
 
-sg::Tensor Gpt::forward(const sg::Tensor& ids) const {
-  return sg::linear(features(ids), tokens->weight);
+sg::dist::TensorPlan Gpt::tensor_plan() {
+  using enum sg::dist::TensorSplit;
+  return {{"tokens", vocabulary},
+          {"blocks.*.attention", heads},
+          {"blocks.*.up", columns},
+          {"blocks.*.down", rows}};
 }
 
-sg::Tensor Gpt::forward(const sg::Tensor& ids, const sg::Tensor& targets) const {
-  return sg::linear_cross_entropy(features(ids), tokens->weight, targets);
+sg::dist::PipelinePlan Gpt::pipeline_plan() {
+  return {.before = {"tokens", "positions"}, .blocks = "blocks", .after = {"norm", "tokens"}};
 }
 
 }  // namespace samples

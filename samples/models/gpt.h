@@ -35,11 +35,16 @@ struct GptBlock : sg::nn::Module {
 /// GPT-2: learned positions, pre-norm blocks, and a head tied to the embedding.
 struct Gpt : sg::nn::Module {
   explicit Gpt(const GptConfig& config);
-  /// What the head reads.
-  sg::Tensor features(const sg::Tensor& ids) const;
   /// Logits [batch, positions, vocab] for ids [batch, positions].
-  sg::Tensor forward(const sg::Tensor& ids) const;
-  sg::Tensor forward(const sg::Tensor& ids, const sg::Tensor& targets) const;
+  sg::Tensor forward(const sg::Tensor& ids) const { return forward({}, ids, {}); }
+  sg::Tensor forward(const sg::Tensor& ids, const sg::Tensor& targets) const {
+    return forward({}, ids, targets);
+  }
+  /// The first stage takes ids. The last gives the mean loss, or without targets the logits.
+  sg::Tensor forward(const sg::dist::Stage& stage, sg::Tensor x, const sg::Tensor& targets) const;
+
+  static sg::dist::TensorPlan tensor_plan();
+  static sg::dist::PipelinePlan pipeline_plan();
 
   GptConfig config;
   sg::nn::Handle<sg::nn::Embedding> tokens;

@@ -8,6 +8,7 @@
 #include <set>
 
 #include "text/files.h"
+#include "training/saving.h"
 
 namespace samples::hugging_face {
 namespace {
@@ -114,7 +115,7 @@ void load_weights(const fs::path& folder, const Gpt& model) {
   std::set<std::string> used{"lm_head.weight"};  // tied to the embedding
   for (const Weight& weight : weights_of(model)) {
     const std::string name = *used.insert(prefix + weight.name).first;
-    sg::Shape expected = weight.parameter.shape();
+    sg::Shape expected = weight.parameter.full_shape();
     if (weight.transposed) std::swap(expected[0], expected[1]);
     require(file.shape(name) == expected, "{}: {} is {}, but config.json needs {}", path.string(),
             name, to_string(file.shape(name)), to_string(expected));
@@ -128,14 +129,6 @@ void load_weights(const fs::path& folder, const Gpt& model) {
     require(used.contains(name) || old_mask,
             "{}: {} has no place in the model that config.json describes", path.string(), name);
   }
-}
-
-void prepare_folder(const fs::path& folder) {
-  std::error_code error;
-  fs::create_directories(folder, error);
-  require(!error, "cannot create {}: {}", folder.string(), error.message());
-  const bool writable = access(folder.c_str(), W_OK | X_OK) == 0;
-  require(writable, "cannot write to {}: {}", folder.string(), std::strerror(errno));
 }
 
 void save(const fs::path& folder, const Gpt& model, const sg::dist::ProcessGroup& world) {

@@ -13,9 +13,6 @@ GptConfig read_config(const std::filesystem::path& folder, GptConfig config);
 /// One tensor at a time, so that no rank of a sharded model holds all of it.
 void load_weights(const std::filesystem::path& folder, const Gpt& model);
 
-/// Throws now what `save` would throw after the training.
-void prepare_folder(const std::filesystem::path& folder);
-
 /// Every rank must call it; rank 0 writes.
 void save(const std::filesystem::path& folder, const Gpt& model,
           const sg::dist::ProcessGroup& world);

@@ -44,8 +44,12 @@ void CommandLine::real(const std::string& name, double& value, const std::string
   add_number(*app_, name, value, help, least, most)->group(section_);
 }
 
-void CommandLine::text(const std::string& name, std::string& value, const std::string& help) {
-  app_->add_option(name, value, help)->type_name("PATH")->group(section_);
+void CommandLine::text(const std::string& name, std::string& value, const std::string& help,
+                       const std::string& kind) {
+  app_->add_option(name, value, help)
+      ->check([](const std::string& given) { return given.empty() ? "it cannot be empty" : ""; })
+      ->type_name(kind)
+      ->group(section_);
 }
 
 void CommandLine::choice(const std::string& name, std::string& value, const std::string& help,
@@ -65,6 +69,15 @@ void CommandLine::required_list(const std::string& name, std::vector<std::string
       ->type_name("PATH")
       ->required()
       ->group(section_);
+}
+
+void CommandLine::command(std::vector<std::string>& words) {
+  app_->prefix_command()->callback([this, &words] {
+    words = app_->remaining();
+    if (!words.empty() && words[0] == "--") words.erase(words.begin());
+    if (words.empty()) throw CLI::RequiredError("a program");
+    if (words[0].starts_with('-')) throw CLI::ExtrasError({words[0]});
+  });
 }
 
 void CommandLine::toggle(const std::string& name, bool& value, const std::string& help) {

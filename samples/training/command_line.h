@@ -28,11 +28,14 @@ class CommandLine {
                std::int64_t least = 1, std::int64_t most = 1 << 30);
   void real(const std::string& name, double& value, const std::string& help, double least = 0,
             double most = 1e30);
-  void text(const std::string& name, std::string& value, const std::string& help);
+  void text(const std::string& name, std::string& value, const std::string& help,
+            const std::string& kind = "PATH");
   void choice(const std::string& name, std::string& value, const std::string& help,
               const std::vector<std::string>& allowed);
   void required_list(const std::string& name, std::vector<std::string>& values,
                      const std::string& help);
+  /// The first word that is not a flag, and all that follow it.
+  void command(std::vector<std::string>& words);
   void toggle(const std::string& name, bool& value, const std::string& help);
 
   /// Returns an exit status if the program should stop: after printing the help, or an error.

@@ -5,10 +5,17 @@ namespace samples {
 void Layout::add_to(CommandLine& flags) {
   flags.section("Layout");
   flags.choice("--strategy", strategy, "By default single on one rank, else ddp",
-               {"single", "ddp", "fsdp"});
-  flags.integer("--ranks", ranks, "Ranks as threads of this process; under mpirun, mpirun decides",
-                1, 1024);
-  flags.choice("--backend", backend, "Detected by default", {"threads", "mpi", "nccl"});
+               {"single", "dp", "ddp", "zero1", "zero2", "fsdp", "hsdp"});
+  flags.integer("--ranks", ranks,
+                "Ranks, or replicas of dp, as threads of this process; a launcher overrides it", 1,
+                1024);
+  flags.integer("--shard-size", shard_size,
+                "With hsdp, the ranks that share one copy of the model");
+  flags.integer("--tp", tp, "Ranks that split each layer", 1, 1024);
+  flags.integer("--pp", pp, "Pipeline stages; --accumulate sets the microbatches", 1, 1024);
+  flags.choice("--schedule", schedule, "Of the pipeline", {"1f1b", "gpipe"});
+  flags.real("--bucket-mb", bucket_mb, "The size of ddp's buckets, in MiB");
+  flags.choice("--backend", backend, "Detected by default", {"threads", "mpi", "gloo", "nccl"});
   flags.choice("--device", device, "By default cuda if every rank has a card of its own",
                {"cpu", "cuda"});
   flags.integer("--threads", threads, "Per rank; by default a fair share of the cores", 1, 1024);
@@ -19,11 +26,12 @@ void Layout::add_to(CommandLine& flags) {
 }
 
 int Layout::run(const std::function<void(sg::dist::ProcessGroup&)>& body) const {
-  sg::dist::RunOptions options{.ranks = static_cast<int>(ranks),
+  sg::dist::RunOptions options{.ranks = strategy == "dp" ? 1 : static_cast<int>(ranks),
                                .threads = static_cast<int>(threads),
                                .timeout_seconds = timeout};
   if (backend == "threads") options.backend = sg::dist::Backend::threads;
   if (backend == "mpi") options.backend = sg::dist::Backend::mpi;
+  if (backend == "gloo") options.backend = sg::dist::Backend::gloo;
   if (backend == "nccl") options.backend = sg::dist::Backend::nccl;
   return sg::dist::run(
       [&](sg::dist::ProcessGroup& world) {
@@ -38,11 +46,31 @@ int Layout::run(const std::function<void(sg::dist::ProcessGroup&)>& body) const 
       options);
 }
 
-sg::Device Layout::device_for(const sg::dist::ProcessGroup& world) const {
-  if (device == "cpu") return sg::cpu;
-  const int cards = sg::cuda::device_count();
-  if (device.empty() && backend != "nccl" && cards < world.local_size()) return sg::cpu;
-  return sg::cuda::device(world.local_rank() % std::max(cards, 1));
+std::vector<sg::Device> Layout::devices_for(const sg::dist::ProcessGroup& world) const {
+  const int replicas = strategy == "dp" ? std::max(static_cast<int>(ranks), 1) : 1;
+  const int cards = device == "cpu" ? 0 : sg::cuda::device_count();
+  const bool on_gpu =
+      device == "cuda" ||
+      (device.empty() && (backend == "nccl" || cards >= world.local_size() * replicas));
+  std::vector<sg::Device> devices;
+  devices.reserve(replicas);
+  for (int i = 0; i < replicas; ++i)
+    devices.push_back(on_gpu ? sg::cuda::device((world.local_rank() + i) % std::max(cards, 1))
+                             : sg::Device{.index = i});
+  return devices;
+}
+
+sg::dist::Mesh Layout::mesh_for(const sg::dist::ProcessGroup& world) const {
+  return {world, {{"pp", static_cast<int>(pp)}, {"dp", -1}, {"tp", static_cast<int>(tp)}}};
+}
+
+sg::dist::FSDPOptions Layout::sharding() const {
+  using enum sg::dist::ShardingStrategy;
+  return {.mixed_precision = {.param_dtype = dtype()},
+          .sharding_strategy = strategy == "zero1"   ? zero1
+                               : strategy == "zero2" ? zero2
+                                                     : full,
+          .shard_size = static_cast<int>(shard_size)};
 }
 
 sg::DType Layout::dtype() const {
@@ -51,10 +79,17 @@ sg::DType Layout::dtype() const {
 }
 
 std::string Layout::strategy_for(const sg::dist::ProcessGroup& world) const {
-  require(strategy != "single" || world.size() == 1,
-          "--strategy single needs one rank, but there are {}", world.size());
+  require(
+      strategy != "dp" || (world.size() == 1 && tp * pp == 1),
+      "--strategy dp is one process with --ranks replicas, and takes no launcher, --tp or --pp");
+  require(world.size() % (tp * pp) == 0, "--tp {} times --pp {} does not divide the {} ranks", tp,
+          pp, world.size());
+  const std::int64_t copies = world.size() / (tp * pp);
+  require(strategy != "single" || copies == 1, "--strategy single needs one rank, but there are {}",
+          copies);
+  require((strategy == "hsdp") == (shard_size > 0), "--strategy hsdp and --shard-size go together");
   if (!strategy.empty()) return strategy;
-  return world.size() == 1 ? "single" : "ddp";
+  return copies == 1 ? "single" : "ddp";
 }
 
 std::string Layout::describe(const sg::dist::ProcessGroup& world) const {
@@ -67,8 +102,13 @@ std::string Layout::describe(const sg::dist::ProcessGroup& world) const {
           ? fmt::format("cpu with {} per rank ({})", counted(sg::get_num_threads(), "thread"),
                         sg::cpu_capability())
           : fmt::format("cuda ({})", sg::cuda::get_device_name(chosen));
-  return fmt::format("{} on {} ({}), {}, {}", strategy_for(world), counted(world.size(), "rank"),
-                     world.backend(chosen), hardware, tf32 ? precision + " with TF32" : precision);
+  std::string name = strategy_for(world);
+  if (tp * pp > 1) name += fmt::format(" with tp {} and pp {}", tp, pp);
+  const std::string workers = strategy == "dp"
+                                  ? counted(static_cast<int>(devices_for(world).size()), "replica")
+                                  : counted(world.size(), "rank");
+  return fmt::format("{} on {} ({}), {}, {}", name, workers, world.backend(chosen), hardware,
+                     tf32 ? precision + " with TF32" : precision);
 }
 
 }  // namespace samples

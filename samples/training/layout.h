@@ -5,6 +5,7 @@
 #include <string>
 
 #include "training/command_line.h"
+#include "training/distributed_model.h"
 #include "training/require.h"
 
 namespace samples {
@@ -17,6 +18,11 @@ struct Layout {
   std::string precision = "fp32";
   bool tf32 = false;
   std::int64_t ranks = 0;
+  std::int64_t shard_size = 0;
+  std::int64_t tp = 1;
+  std::int64_t pp = 1;
+  std::string schedule = "1f1b";
+  double bucket_mb = 25;
   std::int64_t threads = 0;
   double timeout = 600;
 
@@ -27,20 +33,40 @@ struct Layout {
 
   /// The dtype of matrix products.
   sg::DType dtype() const;
-  sg::Device device_for(const sg::dist::ProcessGroup& world) const;
+  /// Several only with DataParallel.
+  std::vector<sg::Device> devices_for(const sg::dist::ProcessGroup& world) const;
+  sg::Device device_for(const sg::dist::ProcessGroup& world) const { return devices_for(world)[0]; }
   std::string strategy_for(const sg::dist::ProcessGroup& world) const;
   std::string describe(const sg::dist::ProcessGroup& world) const;
 
-  template <class Model>
-  sg::dist::Parallel<Model> distribute(sg::nn::Handle<Model> model,
-                                       const sg::dist::ProcessGroup& world) const {
-    model->to(device_for(world));
+  template <class Model, class Config>
+  DistributedModel distribute(const Config& config, const sg::dist::ProcessGroup& world) const {
+    namespace dist = sg::dist;
+    const auto make = [&] { return sg::nn::make<Model>(config); };
     const std::string chosen = strategy_for(world);
-    if (chosen == "ddp") return sg::dist::DDP(model, world);
-    if (chosen == "fsdp")
-      return sg::dist::FSDP(model, world, {.mixed_precision = {.param_dtype = dtype()}});
-    return sg::dist::Parallel(model);
+    const dist::Mesh mesh = mesh_for(world);
+    dist::Pipeline pipeline(mesh["pp"], device_for(world),
+                            schedule == "gpipe" ? dist::PipelineSchedule::gpipe
+                                                : dist::PipelineSchedule::one_forward_one_backward);
+    if (chosen == "dp") return {dist::DataParallel(make, devices_for(world)), mesh, pipeline};
+
+    const sg::nn::Handle<Model> model = make();
+    model->to(device_for(world));
+    if constexpr (Splittable<Model>) {
+      dist::parallelize(*model, mesh["tp"], Model::tensor_plan());
+      pipeline.partition(*model, Model::pipeline_plan());
+    } else {
+      require(tp * pp == 1, "this model has no plan for --tp or --pp");
+    }
+    if (chosen == "single") return {dist::Parallel(model), mesh, pipeline};
+    if (chosen == "ddp")
+      return {dist::DDP(model, mesh["dp"], {.bucket_cap_mb = bucket_mb}), mesh, pipeline};
+    return {dist::FSDP(model, mesh["dp"], sharding()), mesh, pipeline};
   }
+
+ private:
+  sg::dist::Mesh mesh_for(const sg::dist::ProcessGroup& world) const;
+  sg::dist::FSDPOptions sharding() const;
 };
 
 }  // namespace samples

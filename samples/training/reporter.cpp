@@ -27,9 +27,22 @@ Reporter::Reporter(std::int64_t total_steps, std::string unit, std::string log_p
     : total_steps_(total_steps),
       unit_(std::move(unit)),
       log_path_(std::move(log_path)),
-      on_terminal_(!relayed && isatty(STDOUT_FILENO) == 1) {
+      on_terminal_(!relayed && isatty(STDOUT_FILENO) == 1) {}
+
+void Reporter::open_log(std::int64_t steps_done) {
   if (log_path_.empty()) return;
-  log_.open(log_path_);
+  std::error_code ignored;
+  const bool continues = steps_done > 0 && std::filesystem::is_regular_file(log_path_, ignored);
+  if (continues) {
+    std::ifstream earlier(log_path_);
+    std::uintmax_t kept = 0;
+    for (std::string line; std::getline(earlier, line) && !earlier.eof(); kept += line.size() + 1) {
+      const Json record = Json::parse(line, nullptr, false);
+      if (!record.contains("step") || record["step"] > steps_done) break;
+    }
+    std::filesystem::resize_file(log_path_, kept, ignored);
+  }
+  log_.open(log_path_, continues ? std::ios::app : std::ios::trunc);
   require(log_.good(), "cannot write {}: {}", log_path_, std::strerror(errno));
 }
 

@@ -36,6 +36,8 @@ class Reporter {
   Reporter& operator=(const Reporter&) = delete;
   ~Reporter() { end_line(); }
 
+  /// Keeps the lines of the steps that a resumed run has behind it.
+  void open_log(std::int64_t steps_done);
   void step(const StepRecord& record);
   void say(const std::string& text);
   void finish(const Scores& scores, const std::vector<std::int64_t>& peak_bytes);

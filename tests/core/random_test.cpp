@@ -48,7 +48,7 @@ TEST(Generator, OutsideABatchRanksShareOnlyTheirParameters) {
   std::set<std::uint64_t> parameters;
   for (int rank = 0; rank < 4; ++rank) {
     const auto identity = as_rank(rank);
-    Generator generator(1);
+    Generator generator{.counters = {.seed = 1}};
     for (int i = 0; i <= rank; ++i) draws.insert(generator.draw({4}).key);
     parameters.insert(generator.draw_for_parameter().key);
   }
@@ -59,7 +59,7 @@ TEST(Generator, OutsideABatchRanksShareOnlyTheirParameters) {
 /// One row of numbers per sample, from every kind of draw. No row is a whole Philox block.
 sg::Tensor draws_at(int rank, BatchPosition position) {
   const auto identity = as_rank(rank);
-  const Scoped fresh(Generator::current(), Generator(5));
+  const Scoped fresh(Generator::current(), Generator{.counters = {.seed = 5}});
   Generator::current().enter_batch(position);
   const std::int64_t n = position.samples;
   return sg::cat(

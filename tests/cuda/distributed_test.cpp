@@ -38,6 +38,17 @@ void check_collectives(ProcessGroup& world) {
     // The tensor of a dropped handle must not be reused while the collective still needs it.
     static_cast<void>(world.all_reduce_async(own()));
   }
+  const sg::Tensor theirs = sg::empty({3}, {.device = device});
+  sg::dist::Work sending =
+      world.send_async(sg::full({3}, world.rank() + 1.0, {.device = device}), 1 - world.rank());
+  world.recv(theirs, 1 - world.rank());
+  sending.wait();
+  const ProcessGroup reversed = world.split(0, -world.rank());
+  reversed.broadcast(theirs, 0);
+  reversed.configure({.all_reduce = sg::dist::AllReduceAlgorithm::ring});
+  reversed.all_reduce(theirs);
+  EXPECT_TRUE(identical(theirs.to(sg::cpu), sg::full({3}, 2.0)));
+
   const sg::Tensor flags = sg::tensor({true, world.rank() == 0, false}).to(device);
   world.all_reduce(flags);
   EXPECT_EQ(flags.to(sg::int64).to_vector<std::int64_t>(), (std::vector<std::int64_t>{1, 1, 0}));
@@ -46,6 +57,29 @@ void check_collectives(ProcessGroup& world) {
 
 TEST_F(TwoGpus, CollectivesRunOnNccl) {
   sg::dist::spawn(check_collectives, {.ranks = 2, .backend = Backend::nccl});
+}
+
+/// Two processes that NCCL takes for two machines, so that they may share a card.
+const Words two_hosts =
+    words_of("env NCCL_NET=Socket NCCL_P2P_DISABLE=1 NCCL_SHM_DISABLE=1 CUDA_VISIBLE_DEVICES=0") +
+    launcher(2) + Words{"sh", "-c", R"(NCCL_HOSTID=rank$RANK exec "$@")", "sh"};
+
+class SharedCard : public Gpu {
+ protected:
+  void SetUp() override {
+    if (!std::filesystem::exists("/dev/nvidiactl") || !have_gloo())
+      GTEST_SKIP() << "needs a real card, and Gloo";
+    Gpu::SetUp();
+  }
+};
+
+TEST_F(SharedCard, DISABLED_Collectives) {
+  sg::dist::spawn(check_collectives, {.backend = Backend::nccl, .timeout_seconds = 30});
+}
+
+TEST_F(SharedCard, CollectivesRunOnNccl) {
+  const Outcome outcome = run(two_hosts + these_tests("SharedCard.DISABLED_Collectives"));
+  EXPECT_EQ(outcome.status, 0) << outcome.out << outcome.err;
 }
 
 TEST_F(Gpu, CollectivesRunThroughTheHost) {
@@ -98,18 +132,56 @@ INSTANTIATE_TEST_SUITE_P(Nccl, TwoGpusMatchPyTorch,
                                           testing::Range(0, 4)),
                          run_name);
 
+const Words two_rank_layouts{"--strategy ddp",
+                             "--strategy zero1 --accumulate 2",
+                             "--strategy zero2",
+                             "--strategy fsdp --recompute",
+                             "--strategy hsdp --shard-size 1",
+                             "--tp 2",
+                             "--pp 2 --accumulate 3"};
+
+class EveryLayout : public testing::TestWithParam<int> {
+ protected:
+  static void expect_like_the_cpu(const Words& start, const std::string& flags) {
+    const Words command =
+        small_model() +
+        words_of("--dropout 0.2 --batch 3 --steps 3 --val-fraction 0.03 --timeout 30 --sample 1");
+    SCOPED_TRACE(flags);
+    expect_same_run(train(start + command + words_of("--device cuda " + flags)), train(command),
+                    1e-4);
+  }
+};
+
+TEST_P(EveryLayout, MatchesTheCpuOverNccl) {
+  const std::string flags = two_rank_layouts[GetParam()] + " --backend nccl --ranks 2";
+  if (sg::cuda::device_count() >= 2)
+    return expect_like_the_cpu({"env", "CUDA_SIM_SEED=" + std::to_string(GetParam())}, flags);
+  if (!sg::cuda::is_available() || !have_gloo())
+    GTEST_SKIP() << "needs two CUDA devices, or one and Gloo";
+  expect_like_the_cpu(two_hosts, flags);
+}
+
+INSTANTIATE_TEST_SUITE_P(Cuda, EveryLayout, testing::Range<int>(0, 7));
+
+TEST_F(Gpu, DataParallelBalancingAndResumingMatchTheCpu) {
+  const TemporaryFolder folder;
+  const Words command =
+      small_model() + words_of("--dropout 0.2 --batch 3 --steps 4 --val-fraction 0.03 --sample 1");
+  const Words saving{"--device", "cuda",         "--save", folder / "run",
+                     "--resume", folder / "run", "--log",  folder / "log"};
+  for (const char* layout : {"--strategy dp --ranks 2 --stop-after 2",
+                             "--strategy fsdp --ranks 2 --backend threads --balance --compress"}) {
+    const Outcome outcome = run(command + saving + words_of(layout));
+    ASSERT_EQ(outcome.status, 0) << outcome.err;
+  }
+  expect_same_run(read_log(folder / "log"), train(command), 1e-4);
+}
+
 TEST_F(Gpu, OneCardMatchesPyTorchInFloat16) { expect_parity(reference_run(), "fp16"); }
 
 TEST_F(Gpu, TwoProcessesMatchPyTorchThroughMpi) {
   if (!have_mpi()) GTEST_SKIP() << "there is no MPI";
   expect_parity(mpirun(2) + reference_run() + sharded + Words{"--backend", "mpi"}, "fp32");
-}
-
-TEST_F(Gpu, DropoutAndInitialisationDrawWhatTheCpuDraws) {
-  const Words command = small_model() + Words{"--dropout", "0.2", "--batch", "3", "--steps", "3"};
-  const std::vector<nlohmann::json> on_cpu = train(command);
-  expect_same_run(train(command + Words{"--device", "cuda"}),
-                  std::vector(on_cpu.begin(), on_cpu.end() - 1), on_cpu.back()["val_loss"], 1e-4);
 }
 
 }  // namespace

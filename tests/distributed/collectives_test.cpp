@@ -90,13 +90,135 @@ TEST(Collectives, ALargeReductionSendsTwiceTheOthersShareAndOverlaps) {
   });
 }
 
-TEST(Collectives, PassUnderMpi) {
-  if (!have_mpi()) GTEST_SKIP() << "this build has no MPI";
-  const Outcome outcome =
-      run(mpirun(ranks) + Words{std::filesystem::read_symlink("/proc/self/exe"), "--gtest_color=no",
-                                "--gtest_filter=Collectives.*:-*UnderMpi"});
+TEST(Collectives, TheRingGivesTheSameResultsAndTraffic) {
+  on_ranks(ranks, [](ProcessGroup& world) {
+    world.configure({.all_reduce = sg::dist::AllReduceAlgorithm::ring});
+    const sg::Tensor even = values_of(world.rank(), 300, sg::float32);
+    world.all_reduce(even);
+    EXPECT_EQ(world.stats().bytes_sent, 2 * (ranks - 1) * 300 * 4 / ranks);
+    for (const sg::DType dtype : dtypes) {
+      for (const ReduceOp op : {ReduceOp::sum, ReduceOp::avg, ReduceOp::min, ReduceOp::max}) {
+        for (const std::int64_t count : {0, 1, 4, 101}) {
+          const sg::Tensor data = values_of(world.rank(), count, dtype);
+          world.all_reduce(data, op);
+          EXPECT_TRUE(identical(data, reduced(op, count, dtype)));
+        }
+      }
+    }
+  });
+}
+
+TEST(Collectives, ReduceBoolsAndRoundIntegerAverages) {
+  on_ranks(ranks, [](ProcessGroup& world) {
+    const auto result = [&](const sg::Tensor& own, ReduceOp op) {
+      world.all_reduce(own, op);
+      return own;
+    };
+    const auto flags = [&] { return sg::tensor({true, world.rank() == 1, false}); };
+    EXPECT_TRUE(identical(result(flags(), ReduceOp::sum), sg::tensor({true, true, false})));
+    EXPECT_TRUE(identical(result(flags(), ReduceOp::avg), sg::tensor({true, false, false})));
+    EXPECT_EQ(result(sg::tensor(world.rank() == 0 ? -5 : 0), ReduceOp::avg).item(), -1);
+  });
+}
+
+TEST(Collectives, SendsArriveInOrderAndHoldNothingUp) {
+  on_ranks(ranks, [](ProcessGroup& world) {
+    const int next = (world.rank() + 1) % ranks;
+    const int previous = (world.rank() + ranks - 1) % ranks;
+    std::vector<sg::dist::Work> sends;
+    for (const sg::DType dtype : dtypes) {
+      for (const int peer : {next, previous})
+        sends.push_back(world.send_async(values_of(world.rank(), 5 + peer, dtype), peer));
+    }
+    world.barrier();
+    EXPECT_FALSE(sends.back().is_completed()) << "nobody has received yet";
+    world.barrier();
+    for (const int peer : {next, previous}) {
+      for (const sg::DType dtype : dtypes) {
+        const sg::Tensor data = sg::empty({5 + world.rank()}, {.dtype = dtype});
+        world.recv(data, peer);
+        EXPECT_TRUE(identical(data, values_of(peer, 5 + world.rank(), dtype)));
+      }
+    }
+    for (sg::dist::Work& send : sends) send.wait();
+    EXPECT_EQ(world.stats().sends, 2 * dtypes.size());
+    EXPECT_EQ(world.stats().bytes_sent, (10 + next + previous) * (1 + 4 + 8 + 2 + 2 + 4 + 8));
+  });
+}
+
+TEST(Collectives, SubGroupsRunOnTheirOwn) {
+  on_ranks(ranks, [](ProcessGroup& world) {
+    const ProcessGroup reversed = world.split(world.rank() % 2, -world.rank());
+    EXPECT_EQ(reversed.size(), world.rank() == 1 ? 1 : 2);
+    EXPECT_EQ(reversed.rank(), world.rank() == 0 ? 1 : 0);
+    const ProcessGroup nested = world.rank() == 1 ? reversed : reversed.split(0);
+    const ProcessGroup low = world.split(world.rank() / 2);
+
+    // Rank 0 starts its two groups' collectives in the opposite order to finishing them.
+    const sg::Tensor members = sg::empty({nested.size()}, {.dtype = sg::int64});
+    sg::dist::Work gathering = nested.all_gather_async(members, sg::tensor(world.rank()));
+    const sg::Tensor sum = sg::tensor(world.rank() + 1);
+    low.all_reduce(sum);
+    gathering.wait();
+    EXPECT_EQ(sum.item(), 3);
+    EXPECT_TRUE(
+        identical(members, world.rank() == 1 ? sg::tensor({1}).view({1}) : sg::tensor({2, 0})));
+    EXPECT_EQ(low.stats().all_gathers, 0);
+    EXPECT_EQ(world.stats().all_gathers, 1);
+  });
+}
+
+TEST(Collectives, ASimulatedLinkTakesAtLeastItsTime) {
+  on_ranks(ranks, [](ProcessGroup& world) {
+    world.configure(
+        {.simulated_link = sg::dist::Link{.latency_seconds = 0.02, .bytes_per_second = 20'000}});
+    const sg::Tensor data = values_of(world.rank(), 150, sg::float32);
+    const auto started = std::chrono::steady_clock::now();
+    world.all_reduce(data);  // two rounds of 400 bytes
+    EXPECT_GE(std::chrono::steady_clock::now() - started, std::chrono::milliseconds(80));
+    EXPECT_TRUE(identical(data, reduced(ReduceOp::sum, 150, sg::float32)));
+  });
+}
+
+TEST(HugeCollectives, DISABLED_TakeMoreElementsThanAnIntCounts) {
+  on_ranks(2, [](ProcessGroup& world) {
+    constexpr std::int64_t count = (std::int64_t{1} << 31) + 10;
+    const sg::Tensor data = sg::full({count}, world.rank() + 1, {.dtype = sg::uint8});
+    data[-1].fill_(10 * world.rank());
+    world.all_reduce(data);
+    const auto probe = [&] {
+      return sg::stack({data[0], data[count / 2], data[-2], data[-1]}).to_vector<std::int64_t>();
+    };
+    EXPECT_THAT(probe(), testing::ElementsAre(3, 3, 3, 10));
+    if (world.rank() == 0) data.slice(0, -2).fill_(7);
+    world.broadcast(data, 0);
+    EXPECT_THAT(probe(), testing::ElementsAre(3, 3, 7, 7));
+  });
+}
+
+void expect_to_pass(const Words& command) {
+  const Outcome outcome = run(command);
   EXPECT_EQ(outcome.status, 0) << outcome.out << outcome.err;
-  EXPECT_THAT(outcome.out, testing::HasSubstr("OK ] Collectives.WorkInPlace"));
+  EXPECT_THAT(outcome.out, testing::HasSubstr("       OK ]"));
+}
+
+TEST(Conformance, UnderMpi) {
+  if (!have_mpi()) GTEST_SKIP() << "this build has no MPI";
+  expect_to_pass(mpirun(ranks) + these_tests("Collectives.*"));
+}
+
+TEST(Conformance, UnderGloo) {
+  if (!have_gloo()) GTEST_SKIP() << "this build has no Gloo, or no launcher";
+  expect_to_pass(launcher(ranks) + these_tests("Collectives.*"));
+}
+
+TEST(Conformance, OfHugeTensors) {
+  if (std::getenv("SHARDGRAD_HUGE_TESTS") == nullptr)
+    GTEST_SKIP() << "it takes 5 GB; set SHARDGRAD_HUGE_TESTS=1";
+  const Words huge = these_tests("HugeCollectives.*");
+  expect_to_pass(huge);
+  if (have_mpi()) expect_to_pass(mpirun(2) + huge);
+  if (have_gloo()) expect_to_pass(launcher(2) + huge);
 }
 
 TEST(HalfPrecisionCollectives, SumInFloat32) {
@@ -123,6 +245,7 @@ TEST(CollectiveArguments, AreChecked) {
     EXPECT_TRUE(fails_with([&] { world.reduce_scatter(whole[0].to(sg::int32), whole); },
                            {"dtypes differ"}));
     EXPECT_TRUE(fails_with([&] { world.broadcast(whole, 2); }, {"no rank 2"}));
+    EXPECT_TRUE(fails_with([&] { world.send(whole, world.rank()); }, {"send", "another rank"}));
   });
 }
 

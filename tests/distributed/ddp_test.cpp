@@ -7,8 +7,7 @@ using sg::dist::DDP;
 using sg::dist::ProcessGroup;
 
 constexpr std::int64_t width = 8;
-constexpr sg::dist::DDPOptions bucket_per_block{.bucket_cap_mb =
-                                                    (width * width + width) * 4 / 0x1p20};
+const sg::dist::DDPOptions bucket_per_block{.bucket_cap_mb = (width * width + width) * 4 / 0x1p20};
 
 sg::StateDict reference(int ranks, const std::function<void(Stack&, int rank)>& prepare = {}) {
   const auto model = make_stack(3, width);
@@ -108,6 +107,33 @@ TEST(Ddp, FollowsFreezingAndThawingAfterWrapping) {
     expect_same_state(after_a_step(*model), reference(2, [](Stack& plain, int) {
                         (*plain.blocks)[1]->requires_grad_(false);
                       }));
+  });
+}
+
+TEST(Ddp, CompressionHalvesTheTrafficAndAHookSeesEachBucket) {
+  on_ranks(2, [](ProcessGroup& world) {
+    const auto step = [&](const sg::dist::CommHook& hook, double tolerance) {
+      const DDP model(make_stack(3, width), world,
+                      {.bucket_cap_mb = bucket_per_block.bucket_cap_mb, .comm_hook = hook});
+      const std::int64_t before = world.stats().bytes_sent;
+      model(input_of(world.rank(), width)).sum().backward();
+      world.barrier();
+      expect_same_state(after_a_step(*model), reference(2), tolerance);
+      return world.stats().bytes_sent - before;
+    };
+    const std::int64_t plain = step({}, 1e-5);
+    constexpr std::int64_t parameters = 3 * (width * width + width) + width;
+    EXPECT_EQ(plain - step(sg::dist::fp16_compress_hook, 4e-3), 2 * parameters);
+    EXPECT_EQ(plain - step(sg::dist::bf16_compress_hook, 3e-2), 2 * parameters);
+    std::int64_t seen = 0;
+    step(
+        [&](const sg::Tensor& bucket, const ProcessGroup& group) {
+          seen += bucket.numel();
+          group.all_reduce(bucket);
+          return [=] { bucket.div_(group.size()); };
+        },
+        1e-5);
+    EXPECT_EQ(seen, parameters);
   });
 }
 

@@ -1,4 +1,5 @@
 #include <atomic>
+#include <csignal>
 #include <future>
 #include <thread>
 
@@ -71,6 +72,27 @@ TEST(Faults, ARankThatLeavesEarlyIsNamedAtOnce) {
       fails_with([&] { on_ranks(2, job, 1000); }, {"rank 0: left", "rank 1: collective 4"}));
 }
 
+TEST(Faults, ARankThatLeavesIsNamedToSubGroupsAndReceivers) {
+  const auto in_a_group = [](ProcessGroup& world) {
+    const ProcessGroup odd = world.split(world.rank() % 2);
+    if (world.rank() == 1) odd.barrier();
+  };
+  EXPECT_TRUE(fails_with([&] { on_ranks(4, in_a_group, 1000); },
+                         {"rank 3: left", "rank 1: collective 1, barrier"}));
+  const auto receiving = [](ProcessGroup& world) {
+    if (world.rank() == 0) world.recv(sg::empty({2}), 2);
+  };
+  EXPECT_TRUE(
+      fails_with([&] { on_ranks(3, receiving, 1000); }, {"rank 2: left", "recv of 2 float32"}));
+}
+
+TEST(Faults, ASendAndItsReceiveMustAgree) {
+  const auto job = [](ProcessGroup& world) {
+    world.rank() == 0 ? world.send(sg::ones({4}), 1) : world.recv(sg::empty({5}), 0);
+  };
+  EXPECT_TRUE(fails_with([&] { on_ranks(2, job); }, {"of 4 float32", "of 5 float32"}));
+}
+
 TEST(Faults, DifferentModelsAreRefusedByName) {
   const auto job = [](ProcessGroup& world) {
     sg::dist::DDP(make_stack(2, 4 + world.rank()), world);
@@ -89,10 +111,23 @@ TEST(DoomedJob, DISABLED_Throws) { EXPECT_NO_THROW(on_ranks(3, throw_on_rank_1))
 TEST(DoomedJob, DISABLED_Disagrees) { EXPECT_NO_THROW(on_ranks(3, reduce_different_sizes)); }
 TEST(DoomedJob, DISABLED_Stalls) { EXPECT_NO_THROW(on_ranks(3, stall_rank_2, 1)); }
 
-void expect_job_to_end(const Words& launcher, const std::string& job, const std::string& cause) {
-  const Outcome outcome = run(launcher + Words{std::filesystem::read_symlink("/proc/self/exe"),
-                                               "--gtest_also_run_disabled_tests",
-                                               "--gtest_filter=DoomedJob.DISABLED_" + job});
+TEST(DoomedJob, DISABLED_IsKilled) {
+  EXPECT_NO_THROW(on_ranks(
+      3,
+      [](ProcessGroup& world) {
+        world.barrier();
+        if (world.rank() == 1) std::raise(SIGKILL);
+        world.barrier();
+      },
+      1000));
+}
+TEST(DoomedJob, DISABLED_ThrowsSomethingElse) {
+  std::exit(sg::dist::run([](ProcessGroup& world) { return std::vector<int>(1).at(world.rank()); },
+                          {.ranks = 2}));
+}
+
+void expect_job_to_end(const Words& start, const std::string& job, const std::string& cause) {
+  const Outcome outcome = run(start + these_tests("DoomedJob.DISABLED_" + job));
   EXPECT_EQ(outcome.status, 1);
   EXPECT_THAT(outcome.err, HasSubstr(cause));
 }
@@ -107,5 +142,29 @@ TEST(Faults, EndTheJobUnderMpi) {
   expect_job_to_end(mpirun(3), "Disagrees", "rank 1: collective 1, all_reduce (sum) of 5 float32");
   expect_job_to_end(mpirun(3), "Stalls", "rank 2 did not reach");
 }
+
+TEST(Faults, EndTheJobUnderGloo) {
+  if (!have_gloo()) GTEST_SKIP() << "this build has no Gloo, or no launcher";
+  expect_job_to_end(launcher(3), "Throws", "[2, 3] and [4, 5] (rank 1)");
+  expect_job_to_end(launcher(3), "Disagrees",
+                    "rank 1: collective 1, all_reduce (sum) of 5 float32");
+  expect_job_to_end(launcher(3), "Stalls", "rank 2 did not reach");
+}
+
+TEST(Faults, AKilledRankIsNamedByTheLauncherAndByTheOthers) {
+  const Words job = these_tests("DoomedJob.DISABLED_IsKilled");
+  if (have_mpi()) {
+    EXPECT_EQ(run(mpirun(3) + job).status, 128 + SIGKILL);
+  }
+  if (!have_gloo()) GTEST_SKIP() << "this build has no Gloo, or no launcher";
+  const Outcome outcome = run(launcher(3) + Words{"env", "--ignore-signal=TERM"} + job);
+  EXPECT_EQ(outcome.status, 128 + SIGKILL);
+  EXPECT_THAT(outcome.err,
+              testing::ContainsRegex("rank 1 \\(process [0-9]+\\) was killed by signal 9"));
+  EXPECT_THAT(outcome.err,
+              HasSubstr("lost the connection to rank 1, which died or failed, during collective"));
+}
+
+TEST(Faults, AnyExceptionNamesItsRank) { expect_job_to_end({}, "ThrowsSomethingElse", "(rank 1)"); }
 
 }  // namespace

@@ -68,6 +68,41 @@ TEST(Fsdp, NestsUnits) {
             1);
 }
 
+TEST(Fsdp, WrapsBySize) {
+  const auto units = [](std::int64_t least) {
+    return expect_like_one_rank(2, plain_step, {.auto_wrap_policy = sg::dist::wrap_by_size(least)})
+        .reduce_scatters;
+  };
+  EXPECT_EQ(units(7 * 7 + 7), 4 + 1);
+  EXPECT_EQ(units(7 * 7 + 8), 1);
+}
+
+TEST(Fsdp, FrozenBlocksDoNotRaiseThePeakOrGetState) {
+  on_ranks(2, [](ProcessGroup& world) {
+    const auto peak = [&](int frozen) {
+      const FSDP model(make_stack(8, 64), world);
+      for (int i = 0; i < frozen; ++i) (*model->blocks)[i + 1]->requires_grad_(false);
+      std::int64_t highest = 0;
+      for (const auto& block : *model->blocks) {
+        block->layer->register_forward_hook([&](std::vector<sg::Tensor>& outputs) {
+          outputs[0].register_hook([&](const sg::Tensor&) {
+            highest = std::max(highest, sg::memory_stats().live(sg::MemoryKind::gathered));
+            return sg::Tensor();
+          });
+        });
+      }
+      sg::optim::AdamW optimizer(model.parameters());
+      plain_step(model, world.rank(), 1);
+      optimizer.step();
+      EXPECT_EQ(optimizer.state_dict().contains("state.3.exp_avg"), frozen == 0);
+      return highest;
+    };
+    const std::int64_t trainable = peak(0);
+    EXPECT_GT(trainable, 0);
+    EXPECT_LE(peak(7), trainable);
+  });
+}
+
 TEST(Fsdp, TakesTwoForwardsAndOneBackward) {
   for (const bool recompute : {false, true}) {
     expect_like_one_rank(2, [&](const auto& model, int rank, double weight) {

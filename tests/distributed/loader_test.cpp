@@ -1,3 +1,7 @@
+#include <atomic>
+#include <set>
+#include <thread>
+
 #include "distributed/models.h"
 
 namespace {
@@ -86,6 +90,139 @@ TEST(DataLoader, RandomNumbersFollowTheSampleInsideTheLoopAndTheRankOutside) {
     return result;
   };
   EXPECT_TRUE(identical(noise_by_sample(3), noise_by_sample(1)));
+}
+
+TEST(DataLoader, WorkersFetchAheadWithTheSameResultsAndStay) {
+  on_ranks(1, [](ProcessGroup& world) {
+    std::mutex mutex;
+    std::set<std::thread::id> fetchers;
+    std::atomic<int> fetched = 0;
+    const sg::dist::Dataset noisy = numbers(20).map([&](const sg::Tensor& x, const sg::Tensor& y) {
+      const std::scoped_lock lock(mutex);
+      fetchers.insert(std::this_thread::get_id());
+      ++fetched;
+      return std::pair(x + sg::rand(x.shape()), y);
+    });
+    const auto two_epochs = [&](int workers) {
+      DataLoader loader(noisy, world, {.global_batch = 3, .shuffle = true, .num_workers = workers});
+      std::vector<sg::Tensor> seen;
+      fetched = 0;
+      for (int epoch = 0; epoch < 2; ++epoch) {
+        for (const sg::dist::Batch& batch : loader) {
+          while (fetched < 1 + 2 * workers) std::this_thread::yield();
+          seen.push_back(batch.inputs);
+        }
+      }
+      return sg::cat(seen);
+    };
+    const sg::Tensor with_workers = two_epochs(2);
+    EXPECT_EQ(fetchers.size(), 2);
+    EXPECT_FALSE(fetchers.contains(std::this_thread::get_id()));
+    EXPECT_TRUE(identical(with_workers, two_epochs(0)));
+  });
+}
+
+TEST(DataLoader, AWorkersExceptionReachesTheCallerAtItsBatch) {
+  on_ranks(1, [](ProcessGroup& world) {
+    const sg::dist::Dataset faulty = numbers(9).map([](const sg::Tensor& x, const sg::Tensor& y) {
+      if (x[0].item() == 4) throw std::out_of_range("sample 4");
+      return std::pair(x, y);
+    });
+    DataLoader loader(faulty, world, {.global_batch = 2, .num_workers = 2});
+    for (int epoch = 0; epoch < 2; ++epoch) {
+      std::int64_t samples = 0;
+      EXPECT_THROW(for (const sg::dist::Batch& batch : loader) samples += batch.samples,
+                   std::out_of_range);
+      EXPECT_EQ(samples, 4);
+    }
+  });
+}
+
+TEST(DataLoader, ResumesOnAnotherNumberOfRanks) {
+  sg::StateDict position;
+  on_ranks(2, [&](ProcessGroup& world) {
+    DataLoader loader(numbers(24), world, {.global_batch = 4, .num_workers = 1});
+    int steps = 0;
+    for ([[maybe_unused]] const auto& batch : loader) {
+      if (++steps == 2) break;
+    }
+    if (world.rank() == 0) position = loader.state_dict();
+  });
+  on_ranks(4, [&](ProcessGroup& world) {
+    DataLoader loader(numbers(24), world, {.global_batch = 4});
+    loader.load_state_dict(position);
+    loader.set_epoch(loader.epoch());
+    const int own = world.rank();
+    EXPECT_EQ(one_pass(loader), (Indices{8 + own, 12 + own, 16 + own, 20 + own}));
+    EXPECT_EQ(loader.state_dict().at("epoch").item(), 1);
+    EXPECT_EQ(one_pass(loader).size(), 6);
+    EXPECT_TRUE(fails_with([&] { DataLoader(numbers(25), world, {}).load_state_dict(position); },
+                           {"24 samples", "25"}));
+  });
+}
+
+TEST(DataLoader, CountsEachEvaluationSampleOnce) {
+  on_ranks(2, [](ProcessGroup& world) {
+    const sg::Tensor right = sg::tensor(0.0);
+    for (const sg::dist::Batch& batch : DataLoader(numbers(5), world, {.global_batch = 2}))
+      right += (batch.inputs == 0).to(sg::float32).mean() * batch.samples;
+    world.all_reduce(right);
+    EXPECT_FLOAT_EQ(right.item() / 5, 0.2);
+  });
+}
+
+TEST(DataLoader, BalancingShrinksASlowRanksShareAndKeepsTheBatch) {
+  on_ranks(3, [](ProcessGroup& world) {
+    std::int64_t last_share = 0;
+    double expected = 5.5;
+    for (const sg::dist::Batch& batch : DataLoader(
+             numbers(60), world,
+             {.global_batch = 12, .num_workers = 1, .prefetch_factor = 1, .balance = true})) {
+      if (world.rank() == 1)
+        std::this_thread::sleep_for(std::chrono::milliseconds(40 * batch.samples));
+      const sg::Tensor mean = batch.inputs.to(sg::float64).mean() * batch.weight;
+      world.all_reduce(mean, sg::dist::ReduceOp::avg);
+      EXPECT_NEAR(mean.item(), std::exchange(expected, expected + 12), 1e-9);
+      last_share = batch.samples;
+    }
+    EXPECT_GE(last_share, 1);
+    EXPECT_LT(last_share, world.rank() == 1 ? 4 : 11);
+  });
+}
+
+TEST(Dataset, CachesEachSampleOnceAndReadsMappedFiles) {
+  const TemporaryFolder folder;
+  write_file(folder / "bytes", "..abcdef");
+  const sg::Tensor mapped = sg::from_file(folder / "bytes", sg::uint8, 2).view({3, 2});
+  EXPECT_EQ(sg::memory_stats().live_bytes, 0);
+  std::int64_t prepared = 0;
+  const sg::dist::Dataset dataset = sg::dist::Dataset(mapped, mapped)
+                                        .map([&](const sg::Tensor& x, const sg::Tensor& y) {
+                                          prepared += x.size(0);
+                                          return std::pair(x.to(sg::int64) - 'a', y);
+                                        })
+                                        .cache();
+  dataset.get({2, 1}).first.zero_();
+  EXPECT_EQ(dataset.get({2, 0, 2}).first.to_vector<std::int64_t>(), (Indices{4, 5, 0, 1, 4, 5}));
+  EXPECT_EQ(prepared, 3);
+  mapped.zero_();
+  EXPECT_EQ(read_file(folder / "bytes"), "..abcdef");
+  EXPECT_TRUE(fails_with([&] { sg::from_file(folder / "bytes", sg::int32, 2); },
+                         {"bytes 2 to 8", "int32"}));
+}
+
+TEST(DistributedSampler, GivesEachSampleToOneRank) {
+  on_ranks(3, [](ProcessGroup& world) {
+    sg::dist::DistributedSampler sampler(20, world);
+    const Indices first = sampler.indices();
+    const sg::Tensor counts =
+        sg::scatter_add(sg::zeros({20}), 0, sg::from_data(first), sg::ones({20}));
+    world.all_reduce(counts);
+    EXPECT_TRUE(identical(counts, sg::ones({20})));
+    sampler.set_epoch(1);
+    EXPECT_NE(sampler.indices(), first);
+    EXPECT_EQ(sg::dist::DistributedSampler(20, world, {.drop_last = true}).indices().size(), 6);
+  });
 }
 
 TEST(DataLoader, RefusesWhatCannotWork) {

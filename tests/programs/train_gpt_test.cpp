@@ -58,18 +58,6 @@ TEST(TrainGpt, HalfPrecisionFollowsFloat32WithinTwoPercent) {
   }
 }
 
-TEST(TrainGpt, ShufflingDropoutAndInitialisationDoNotDependOnTheLayout) {
-  const Words command = small_model() + Words{"--dropout", "0.2", "--batch", "5", "--seed", "3"};
-  const std::vector<json> alone = train(command);
-  const json steps(std::vector(alone.begin(), alone.end() - 1));
-  expect_same_run(train(command + Words{"--ranks", "2", "--accumulate", "2"}), steps,
-                  alone.back()["val_loss"], 1e-4);
-  expect_same_run(train(command + Words{"--ranks", "3", "--strategy", "fsdp", "--recompute"}),
-                  steps, alone.back()["val_loss"], 1e-4);
-  EXPECT_NE(train(command + Words{"--seed", "4"})[0]["loss"], alone[0]["loss"]);
-  EXPECT_NE(train(command + Words{"--dropout", "0"})[0]["loss"], alone[0]["loss"]);
-}
-
 TEST(TrainGpt, AnUntrainedExportHasTheSameBitsAndATrainedOneItsLoss) {
   const TemporaryFolder folder;
   const Words sharded{"--strategy", "fsdp", "--ranks", "3", "--export", folder / "a b"};
@@ -123,13 +111,6 @@ TEST(TrainGpt, ShowsPlainProgressAndASample) {
   EXPECT_THAT(outcome.out,
               HasSubstr("per rank\n\n" + read_file(fixture("gpt2/text.txt")).substr(0, 1)));
   EXPECT_TRUE(train(small_model() + Words{"--val-fraction", "0"}).back()["val_loss"].is_null());
-}
-
-void expect_one_error(const Words& command, const std::string& cause) {
-  const Outcome outcome = run(command);
-  EXPECT_TRUE(outcome.status == 1 || outcome.status == 2) << outcome.status << ": " << outcome.err;
-  EXPECT_THAT(outcome.err, HasSubstr(cause));
-  EXPECT_EQ(outcome.err.find("error: "), outcome.err.rfind("error: ")) << outcome.err;
 }
 
 TEST(TrainGpt, BadInputGetsOneClearMessage) {

@@ -41,12 +41,25 @@ void expect_same_run(const std::vector<json>& log, const json& steps, const json
                      double tolerance) {
   ASSERT_EQ(log.size(), steps.size() + 1);
   for (std::size_t i = 0; i < steps.size(); ++i) {
-    EXPECT_EQ(log[i]["step"], i + 1);
+    EXPECT_EQ(log[i]["step"], steps[i].value("step", i + 1));
     for (const char* key : {"loss", "grad_norm", "lr"})
       expect_relative(log[i][key], steps[i][key], tolerance,
                       fmt::format("{} of step {}", key, i + 1));
   }
   expect_relative(log.back()["val_loss"], val_loss, tolerance, "val_loss");
+}
+
+void expect_same_run(const std::vector<json>& log, const std::vector<json>& expected,
+                     double tolerance) {
+  expect_same_run(log, std::vector(expected.begin(), expected.end() - 1),
+                  expected.back()["val_loss"], tolerance);
+}
+
+void expect_one_error(const Words& command, const std::string& cause) {
+  const Outcome outcome = run(command);
+  EXPECT_TRUE(outcome.status == 1 || outcome.status == 2) << outcome.status << ": " << outcome.err;
+  EXPECT_THAT(outcome.err, testing::HasSubstr(cause));
+  EXPECT_EQ(outcome.err.find("error: "), outcome.err.rfind("error: ")) << outcome.err;
 }
 
 }  // namespace support

@@ -14,4 +14,11 @@ const nlohmann::json& pytorch();
 void expect_same_run(const std::vector<nlohmann::json>& log, const nlohmann::json& steps,
                      const nlohmann::json& val_loss, double tolerance);
 
+/// Against another run's log.
+void expect_same_run(const std::vector<nlohmann::json>& log,
+                     const std::vector<nlohmann::json>& expected, double tolerance);
+
+/// The command fails, and says so once.
+void expect_one_error(const Words& command, const std::string& cause);
+
 }  // namespace support

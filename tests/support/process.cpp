@@ -1,41 +1,122 @@
 #include "support/process.h"
 
+#include <arpa/inet.h>
 #include <fcntl.h>
 #include <spawn.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <csignal>
+#include <fstream>
+#include <iterator>
 #include <sstream>
+#include <thread>
 
 #include "support/checks.h"
 
 namespace support {
 
-Outcome run(const Words& command) {
-  const TemporaryFolder folder;
+Words words_of(const std::string& text) {
+  std::istringstream stream(text);
+  return {std::istream_iterator<std::string>(stream), {}};
+}
+
+Process::Process(Words command) {
   posix_spawn_file_actions_t redirects;
   posix_spawn_file_actions_init(&redirects);
   posix_spawn_file_actions_addopen(&redirects, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
-  posix_spawn_file_actions_addopen(&redirects, STDOUT_FILENO, (folder / "out").c_str(),
+  posix_spawn_file_actions_addopen(&redirects, STDOUT_FILENO, (folder_ / "out").c_str(),
                                    O_WRONLY | O_CREAT, 0600);
-  posix_spawn_file_actions_addopen(&redirects, STDERR_FILENO, (folder / "err").c_str(),
+  posix_spawn_file_actions_addopen(&redirects, STDERR_FILENO, (folder_ / "err").c_str(),
                                    O_WRONLY | O_CREAT, 0600);
 
-  Words words = Words{"timeout", "--kill-after=5", "120"} + command;
   std::vector<char*> arguments;
-  for (std::string& word : words) arguments.push_back(word.data());
+  for (std::string& word : command) arguments.push_back(word.data());
   arguments.push_back(nullptr);
-  pid_t child = 0;
   const int error =
-      posix_spawnp(&child, arguments[0], &redirects, nullptr, arguments.data(), environ);
+      posix_spawnp(&id_, arguments[0], &redirects, nullptr, arguments.data(), environ);
   posix_spawn_file_actions_destroy(&redirects);
   if (error != 0)
     throw std::system_error(error, std::generic_category(), "cannot start " + command[0]);
+}
 
+Process::~Process() {
+  if (id_ == 0) return;
+  kill(id_, SIGKILL);
+  waitpid(id_, nullptr, 0);
+}
+
+std::vector<pid_t> Process::children() const {
+  std::vector<pid_t> found;
+  std::error_code gone;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc", gone)) {
+    std::string line;
+    std::getline(std::ifstream(entry.path() / "stat"), line);
+    if (line.find(") ") != std::string::npos && std::stoi(line.substr(line.rfind(") ") + 4)) == id_)
+      found.push_back(std::stoi(line));
+  }
+  return found;
+}
+
+Outcome Process::wait() {
   int status = 0;
-  waitpid(child, &status, 0);
-  return {WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status),
-          read_file(folder / "out"), read_file(folder / "err")};
+  const auto ended = [&] { return waitpid(id_, &status, WNOHANG) == id_; };
+  if (!eventually(ended) && !eventually(ended)) {
+    ADD_FAILURE() << "a program hangs: " << read_file(folder_ / "err");
+    kill(id_, SIGKILL);
+    waitpid(id_, &status, 0);
+  }
+  id_ = 0;
+  return {WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status), out(),
+          read_file(folder_ / "err")};
+}
+
+bool eventually(const std::function<bool()>& holds) {
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::minutes(1);
+  while (!holds()) {
+    if (std::chrono::steady_clock::now() > deadline) return false;
+    std::this_thread::sleep_for(std::chrono::milliseconds(2));
+  }
+  return true;
+}
+
+bool is_running(pid_t id) {
+  std::string line;
+  std::getline(std::ifstream("/proc/" + std::to_string(id) + "/stat"), line);
+  return !line.empty() && line[line.rfind(") ") + 2] != 'Z';
+}
+
+std::string name_of(pid_t id) {
+  std::string name;
+  std::ifstream("/proc/" + std::to_string(id) + "/comm") >> name;
+  return name;
+}
+
+int free_port() {
+  const int probe = socket(AF_INET, SOCK_STREAM, 0);
+  sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  socklen_t size = sizeof address;
+  EXPECT_EQ(bind(probe, reinterpret_cast<sockaddr*>(&address), size), 0);
+  getsockname(probe, reinterpret_cast<sockaddr*>(&address), &size);
+  ::close(probe);
+  return ntohs(address.sin_port);
+}
+
+Outcome run(const Words& command) { return Process(command).wait(); }
+
+Words these_tests(const std::string& filter) {
+  return {std::filesystem::read_symlink("/proc/self/exe"), "--gtest_color=no",
+          "--gtest_also_run_disabled_tests", "--gtest_filter=" + filter};
+}
+
+bool have_gloo() {
+  return std::ranges::count(sg::dist::available_backends(), "gloo") > 0 &&
+         std::filesystem::exists(program("shardgrad")[0]);
+}
+
+Words launcher(int ranks) {
+  return Words{"env", "GLOO_SOCKET_IFNAME=lo", "NCCL_SOCKET_IFNAME=lo"} + program("shardgrad") +
+         Words{"run", "--nproc_per_node=" + std::to_string(ranks)};
 }
 
 Words program(const std::string& name) {
@@ -62,14 +143,19 @@ Words mpirun(int ranks) {
           std::to_string(ranks)};
 }
 
+std::vector<nlohmann::json> read_log(const std::filesystem::path& path) {
+  std::vector<nlohmann::json> lines;
+  std::ifstream log(path);
+  for (std::string line; std::getline(log, line) && !log.eof();)
+    lines.push_back(nlohmann::json::parse(line));
+  return lines;
+}
+
 std::vector<nlohmann::json> train(const Words& command) {
   const TemporaryFolder folder;
   const Outcome outcome = run(command + Words{"--log", folder / "log.jsonl"});
   if (outcome.status != 0) throw std::runtime_error("the trainer failed: " + outcome.err);
-  std::vector<nlohmann::json> lines;
-  std::istringstream log(read_file(folder / "log.jsonl"));
-  for (std::string line; std::getline(log, line);) lines.push_back(nlohmann::json::parse(line));
-  return lines;
+  return read_log(folder / "log.jsonl");
 }
 
 }  // namespace support

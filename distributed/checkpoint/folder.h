@@ -1,0 +1,23 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+// A folder of checkpoints. One rank calls these.
+namespace shardgrad::detail {
+
+/// The finished ones, newest first.
+std::vector<std::filesystem::path> list_checkpoints(const std::filesystem::path& folder);
+
+/// Makes the folder of the next checkpoint, under a name that marks it as unfinished.
+std::filesystem::path begin_checkpoint(const std::filesystem::path& folder, std::int64_t step);
+/// Gives it its real name, durably, and returns that.
+std::filesystem::path commit_checkpoint(const std::filesystem::path& draft);
+
+/// Removes the files that a checkpoint consists of, and the folder if nothing else is in it.
+void remove_checkpoint(const std::filesystem::path& checkpoint);
+/// Removes all of this run's but the newest `keep`.
+void prune_checkpoints(const std::filesystem::path& folder, const std::string& run, int keep);
+
+}  // namespace shardgrad::detail

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "shardgrad/core/dtype.h"
+#include "shardgrad/core/error.h"
+#include "shardgrad/core/shape.h"
+
+// docs/checkpoints.md describes the format.
+namespace shardgrad::detail {
+
+inline constexpr const char* manifest_name = "manifest.json";
+
+/// The checkpoint is not damaged, so an older one must not quietly take its place.
+class NewerFormat : public Error {
+ public:
+  using Error::Error;
+};
+
+struct FileSummary {
+  static FileSummary of(const std::filesystem::path& path);
+
+  std::int64_t bytes;
+  std::uint32_t crc32;
+};
+
+struct Manifest {
+  struct Entry {
+    DType dtype;
+    Shape shape;
+  };
+
+  /// Errors start with `source`.
+  static Manifest parse(std::string_view text, const std::string& source);
+  static Manifest read(const std::filesystem::path& checkpoint);
+  void write(const std::filesystem::path& checkpoint) const;
+
+  std::int64_t step = 0;
+  std::string run;
+  bool compressed = false;
+  std::map<std::string, Entry> tensors;
+  std::map<std::string, FileSummary> files;
+};
+
+std::string shard_name(int rank);
+bool is_shard_name(std::string_view name);
+
+}  // namespace shardgrad::detail

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <vector>
+
+#include "shardgrad/distributed/comm/communicator.h"
+#include "shardgrad/distributed/data/share.h"
+
+namespace shardgrad::detail {
+
+/// Divides batches in proportion to the ranks' speeds. All ranks hold the same estimates, so they
+/// all divide alike.
+class Balancer {
+ public:
+  explicit Balancer(dist::ProcessGroup group) : group_(std::move(group)), speeds_(group_.size()) {}
+
+  /// Equal until every rank has been measured. No rank gets nothing, or it could not be again.
+  Share share_of(std::int64_t total) const;
+
+  void begin_step();
+  /// A collective. The time since `begin_step` counts, less that spent waiting for other ranks.
+  void end_step(std::int64_t samples);
+
+ private:
+  dist::ProcessGroup group_;
+  std::vector<double> speeds_;  // in samples per second
+  Clock::time_point began_;
+  std::chrono::duration<double> waited_before_{};
+};
+
+}  // namespace shardgrad::detail

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "shardgrad/distributed/process_group.h"
+
+namespace shardgrad::dist {
+
+struct SamplerOptions {
+  bool shuffle = true;
+  std::uint64_t seed = 0;
+  /// Drops the last few samples, so that all ranks get equally many.
+  bool drop_last = false;
+};
+
+/// The order of a dataset's samples in an epoch, which is the same on every rank. `DataLoader` has
+/// one inside; use it directly to make batches yourself.
+class DistributedSampler {
+ public:
+  DistributedSampler(std::int64_t size, const ProcessGroup& group, SamplerOptions options = {});
+
+  void set_epoch(std::int64_t epoch);
+  /// This rank's samples: every Nth of the order. None is repeated to even out the ranks.
+  std::vector<std::int64_t> indices() const;
+  /// The sample at a place in the order. Places beyond its end are in the epochs that follow.
+  std::int64_t operator[](std::int64_t position) const;
+
+ private:
+  std::int64_t size_;
+  SamplerOptions options_;
+  int rank_;
+  int ranks_;
+  std::int64_t epoch_ = 0;
+};
+
+/// A count of samples or tokens over all ranks.
+struct GlobalCount {
+  std::int64_t total;
+  int ranks;
+
+  /// Multiply a mean loss over `count` of the items by it, and the sum over microbatches, averaged
+  /// over the ranks, is the mean over all items.
+  double weight(std::int64_t count) const {
+    return total == 0 ? 0 : static_cast<double>(ranks * count) / static_cast<double>(total);
+  }
+};
+
+/// A collective. `own` counts this rank's items in all of a step's microbatches.
+GlobalCount count_over_ranks(std::int64_t own, const ProcessGroup& group);
+
+}  // namespace shardgrad::dist

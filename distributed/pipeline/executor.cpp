@@ -1,0 +1,85 @@
+#include <algorithm>
+
+#include "shardgrad/autograd/ops/creation.h"
+#include "shardgrad/autograd/ops/elementwise.h"
+#include "shardgrad/autograd/tensor_impl.h"
+#include "shardgrad/distributed/differentiable.h"
+#include "shardgrad/distributed/pipeline.h"
+
+namespace shardgrad::dist {
+
+using detail::check;
+
+std::vector<PipelineAction> pipeline_actions(PipelineSchedule schedule, int stage, int stages,
+                                             std::int64_t microbatches) {
+  check(stage >= 0 && stage < stages && microbatches > 0,
+        "Pipeline: there is no stage {} of {} with {} microbatches", stage, stages, microbatches);
+  // The schedules differ only in how far the forwards run ahead.
+  const std::int64_t lead = schedule == PipelineSchedule::gpipe ? microbatches : stages - 1 - stage;
+  std::vector<PipelineAction> actions;
+  for (std::int64_t i = 0; i < microbatches + lead; ++i) {
+    if (i < microbatches) actions.push_back({false, i});
+    if (i >= lead) actions.push_back({true, i - lead});
+  }
+  return actions;
+}
+
+Pipeline::Pipeline(ProcessGroup group, Device device, PipelineSchedule schedule)
+    : group_(std::move(group)),
+      device_(device),
+      schedule_(schedule),
+      stage_{group_.rank() == 0, group_.rank() == group_.size() - 1} {}
+
+Tensor Pipeline::pass_on(const std::function<Tensor(const Tensor&)>& forward) const {
+  const Tensor output = forward(stage_.first ? Tensor() : recv(group_.rank() - 1, group_, device_));
+  return stage_.last ? output : send(output, group_.rank() + 1, group_);
+}
+
+void Pipeline::run(std::int64_t microbatches, const Forward& forward,
+                   const std::function<void(const Tensor&, bool)>& backward) const {
+  const std::vector<PipelineAction> actions =
+      pipeline_actions(schedule_, group_.rank(), group_.size(), microbatches);
+  for (const Tensor& parameter : tied_) {
+    if (stage_.last) parameter.set_grad({});  // the first stage keeps the sum of earlier steps
+  }
+
+  std::vector<Tensor> outputs(microbatches);
+  for (const PipelineAction& action : actions) {
+    Tensor& output = outputs[action.microbatch];
+    if (!action.backward) {
+      output = pass_on([&](const Tensor& input) { return forward(action.microbatch, input); });
+    } else if (stage_.last || output.requires_grad()) {  // the first stages may be frozen
+      backward(std::exchange(output, {}), action == actions.back());
+    }
+  }
+
+  sum_tied_gradients();
+  // As with an empty shard, optimizers then keep the same entries on every rank.
+  for (const Tensor& parameter : elsewhere_) {
+    if (parameter.requires_grad()) parameter.set_grad(parameter.local());
+  }
+}
+
+void Pipeline::sum_tied_gradients() const {
+  const int other = group_.size() - 1 - group_.rank();
+  for (const Tensor& parameter : tied_) {
+    if (!parameter.requires_grad()) continue;
+    if (!parameter.grad().defined()) parameter.set_grad(zeros_like(parameter.local()));
+    const Tensor theirs = empty(parameter.grad().shape(),
+                                {.dtype = parameter.grad().dtype(), .device = parameter.device()});
+    Work sending = group_.send_async(parameter.grad(), other, "a tied gradient");
+    group_.recv_async(theirs, other, "a tied gradient").wait();
+    sending.wait();
+    parameter.grad().add_(theirs);
+  }
+}
+
+Tensor Pipeline::evaluate(const std::function<Tensor(const Tensor&)>& forward) const {
+  const NoGrad no_grad;
+  Tensor result = pass_on(forward);
+  if (!stage_.last) return recv(group_.size() - 1, group_, device_);
+  for (int rank = 0; rank < group_.rank(); ++rank) send(result, rank, group_);
+  return result;
+}
+
+}  // namespace shardgrad::dist

@@ -1,0 +1,195 @@
+#include <sys/resource.h>
+
+#include <csignal>
+
+#include "distributed/models.h"
+#include "shardgrad/distributed/checkpoint/manifest.h"
+
+namespace {
+
+using namespace support;
+namespace fs = std::filesystem;
+using sg::dist::ProcessGroup;
+using testing::HasSubstr;
+
+struct Training {
+  explicit Training(const ProcessGroup& world, sg::dist::CheckpointOptions options = {},
+                    std::int64_t width = 7, std::int64_t blocks = 3)
+      : model(make_stack(blocks, width), world),
+        optimizer(model.parameters()),
+        checkpoints(world, options) {
+    checkpoints.add("model", *model);
+    checkpoints.add("optimizer", optimizer);
+  }
+  fs::path step_and_save(const fs::path& folder, std::int64_t step) {
+    optimizer.zero_grad();
+    model(input_of(0, model->scale.numel())).sum().backward();
+    optimizer.step();
+    return checkpoints.save(folder, step);
+  }
+  sg::StateDict state() const {
+    sg::StateDict both = model->state_dict();
+    both.merge(optimizer.state_dict());
+    return both;
+  }
+
+  sg::dist::FSDP<Stack> model;
+  sg::optim::AdamW optimizer;
+  sg::dist::Checkpointer checkpoints;
+};
+
+std::vector<std::string> names_in(const fs::path& folder) {
+  std::vector<std::string> names;
+  for (const auto& entry : fs::directory_iterator(folder)) names.push_back(entry.path().filename());
+  std::ranges::sort(names);
+  return names;
+}
+
+class Checkpoints : public testing::Test {
+ protected:
+  void save_steps(std::int64_t steps, sg::dist::CheckpointOptions options = {}) {
+    on_ranks(2, [&](ProcessGroup& world) {
+      Training run(world, options);
+      for (std::int64_t step = 1; step <= steps; ++step) run.step_and_save(folder.path(), step);
+    });
+  }
+  sg::dist::Resumed resume(std::int64_t width = 7) {
+    sg::dist::Resumed resumed;
+    on_ranks(3, [&](ProcessGroup& world) {
+      const sg::dist::Resumed own = Training(world, {}, width).checkpoints.resume(folder.path());
+      if (world.rank() == 2) resumed = own;
+    });
+    return resumed;
+  }
+
+  TemporaryFolder folder;
+  fs::path second = folder / "checkpoint-000002-step-2";
+};
+
+TEST_F(Checkpoints, LoadOnOtherRanksBitForBit) {
+  for (const bool compress : {false, true}) {
+    constexpr std::int64_t width = 601;  // a rank's part spans several compressed blocks
+    sg::StateDict saved;
+    sg::Tensor next_numbers;
+    on_ranks(4, [&](ProcessGroup& world) {
+      Training run(world, {.compress = compress}, width, 1);
+      sg::rand({1});
+      run.step_and_save(folder.path(), 5);
+      const sg::StateDict state = run.state();
+      if (world.rank() == 0) std::tie(saved, next_numbers) = std::pair(state, sg::rand({3}));
+    });
+    for (const int ranks : {1, 3}) {
+      on_ranks(ranks, [&](ProcessGroup& world) {
+        Training run(world, {}, width, 1);
+        EXPECT_EQ(run.checkpoints.resume(folder.path()).step, 5);
+        EXPECT_EQ(static_cast<bool>(identical(sg::rand({3}), next_numbers)), world.rank() == 0);
+        expect_same_state(run.state(), saved, 0);
+      });
+    }
+  }
+}
+
+TEST_F(Checkpoints, NoRankHoldsMoreThanItsShare) {
+  on_ranks(4, [&](ProcessGroup& world) {
+    Training run(world, {}, 128);
+    run.step_and_save(folder.path(), 1);
+    const std::int64_t state = sg::memory_stats().live_bytes;
+    sg::reset_peak_memory_stats();
+    run.checkpoints.save(folder.path(), 1);
+    run.checkpoints.resume(folder.path());
+    EXPECT_LT(sg::memory_stats().peak_bytes, 1.6 * state);  // old and new moments side by side
+  });
+}
+
+TEST_F(Checkpoints, PruneOnlyWhatThisRunWrote) {
+  save_steps(2);
+  write_file(second / "notes.txt", "mine");
+  write_file(folder / "checkpoint-notes", "mine");
+  fs::create_directory(folder / "checkpoint-000003-step-3.partial");
+  write_file(folder / "checkpoint-000003-step-3.partial/shard-00007.safetensors.0badf00d.partial",
+             "half");
+  on_ranks(1, [&](ProcessGroup& world) {
+    Training(world, {.keep = 1})
+        .step_and_save(folder.path(), 9);  // another run, which did not resume
+    Training run(world, {.keep = 1});
+    EXPECT_EQ(run.checkpoints.resume(second).step, 2);
+    run.step_and_save(folder.path(), 3);
+  });
+  EXPECT_THAT(names_in(folder.path()),
+              testing::ElementsAre("checkpoint-000002-step-2", "checkpoint-000003-step-9",
+                                   "checkpoint-000004-step-3", "checkpoint-notes"));
+  EXPECT_THAT(names_in(second), testing::ElementsAre("notes.txt"));
+  EXPECT_EQ(resume().step, 3);
+}
+
+TEST_F(Checkpoints, DamageIsNamedAndTheOneBeforeIsUsed) {
+  EXPECT_FALSE(resume().step);
+  save_steps(2);
+  for (const char* name : {"shard-00001.safetensors", "manifest.json"}) {
+    const std::string whole = read_file(second / name);
+    std::string flipped = whole;
+    flipped[whole.rfind('2')] = '3';
+    for (const auto& [contents, reason] : {std::pair(flipped, "checksum differs"),
+                                           {whole.substr(0, 90), "truncated"},
+                                           {"", "No such file"}}) {
+      contents.empty() ? static_cast<void>(fs::remove(second / name))
+                       : write_file(second / name, contents);
+      const sg::dist::Resumed resumed = resume();
+      EXPECT_EQ(resumed.step, 1);
+      EXPECT_THAT(resumed.damaged, testing::ElementsAre(testing::AllOf(HasSubstr(second / name),
+                                                                       HasSubstr(reason))));
+    }
+    write_file(second / name, whole);
+  }
+  EXPECT_EQ(resume().step, 2);
+  EXPECT_TRUE(fails_with([&] { resume(8); }, {second.string(), "scale is [7] but should be [8]"}));
+
+  fs::remove_all(folder / "checkpoint-000001-step-1");
+  write_file(second / "shard-00000.safetensors", "");
+  EXPECT_TRUE(fails_with([&] { resume(); }, {"no whole checkpoint", "shard-00000"}));
+}
+
+TEST_F(Checkpoints, ALaterFormatIsRefusedAndNotPassedOver) {
+  save_steps(2);
+  // The checksum is that of the other keys, as compact JSON.
+  write_file(second / "manifest.json",
+             R"({"crc32": 2242516708, "format": "shardgrad checkpoint", "version": 2})");
+  EXPECT_TRUE(fails_with([&] { resume(); }, {"format version 2"}));
+}
+
+TEST_F(Checkpoints, AFullDiskOrNanLeavesTheEarlierOne) {
+  on_ranks(2, [&](ProcessGroup& world) {
+    Training run(world, {.keep = 1}, 64);
+    run.step_and_save(folder.path(), 1);
+    rlimit usual{};
+    getrlimit(RLIMIT_FSIZE, &usual);
+    world.barrier();
+    const rlimit tight{10'000, usual.rlim_max};
+    std::signal(SIGXFSZ, SIG_IGN);
+    setrlimit(RLIMIT_FSIZE, &tight);
+    const auto failed = fails_with([&] { run.step_and_save(folder.path(), 2); },
+                                   {"cannot save step 2", "File too large"});
+    setrlimit(RLIMIT_FSIZE, &usual);
+    EXPECT_TRUE(failed);
+
+    if (world.rank() == 1) run.model->scale.local().fill_(NAN);
+    EXPECT_TRUE(
+        fails_with([&] { run.checkpoints.save(folder.path(), 3); }, {"model.scale holds NaN"}));
+  });
+  EXPECT_THAT(names_in(folder.path()), testing::ElementsAre("checkpoint-000001-step-1"));
+  EXPECT_EQ(resume(64).step, 1);
+}
+
+TEST_F(Checkpoints, AManifestCannotLeadOutsideOrClaimWhatTheShardsLack) {
+  save_steps(2, {.compress = true});
+  const auto original = sg::detail::Manifest::read(second);
+  sg::detail::Manifest changed = original;
+  changed.tensors.at("model.scale").shape = {std::int64_t{1} << 50};
+  changed.write(second);
+  EXPECT_TRUE(fails_with([&] { resume(); }, {"model.scale"}));
+  changed = original;
+  changed.files["../shard-00000.safetensors"] = {};
+  EXPECT_TRUE(fails_with([&] { changed.write(second); }, {"not the name of a shard"}));
+}
+
+}  // namespace

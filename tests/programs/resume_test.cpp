@@ -1,0 +1,145 @@
+#include <csignal>
+#include <random>
+#include <thread>
+
+#include "support/gpt_runs.h"
+
+namespace {
+
+using namespace support;
+using nlohmann::json;
+using testing::HasSubstr;
+
+class Resume : public testing::Test {
+ protected:
+  std::size_t steps_logged() const { return read_log(log).size(); }
+  std::int64_t newest_step() const {
+    std::string newest = "-0";
+    for (const auto& entry : std::filesystem::directory_iterator(folder / "run")) {
+      if (!entry.path().has_extension())
+        newest = std::max(newest, entry.path().filename().string());
+    }
+    return std::stoll(newest.substr(newest.rfind('-') + 1));
+  }
+
+  TemporaryFolder folder;
+  std::filesystem::path log = folder / "log.jsonl";
+  Words model = small_model() + words_of("--dropout 0.2 --batch 5 --val-fraction 0.03");
+  Words saving{"--save", folder / "run", "--resume", folder / "run", "--log", log};
+};
+
+TEST_F(Resume, AnotherLayoutAfterEveryStepFollowsTheUninterruptedRun) {
+  int step = 0;
+  for (const char* layout :
+       {"--ranks 3 --strategy fsdp", "--ranks 2 --strategy dp --compress",
+        "--ranks 8 --tp 2 --pp 2 --strategy zero2 --compress", "--ranks 4 --tp 4",
+        "--ranks 4 --strategy hsdp --shard-size 2", "--ranks 2"}) {
+    const Outcome outcome =
+        run(model + saving + words_of(layout) + Words{"--stop-after", std::to_string(++step)});
+    ASSERT_EQ(outcome.status, 0) << outcome.err;
+    EXPECT_THAT(outcome.out,
+                HasSubstr(step == 1 ? "starting afresh"
+                                    : "resuming after step " + std::to_string(step - 1)));
+  }
+  expect_same_run(read_log(log), train(model), 1e-4);
+}
+
+TEST_F(Resume, TheSameLayoutGivesTheSameBitsForEveryTrainer) {
+  const Words layout = words_of("--device cpu --ranks 2 --strategy fsdp --precision fp16");
+  for (const Words& trainer :
+       {model, program("train_mlp") + words_of("--epochs 3 --batch 400"),
+        program("train_transformer") + words_of("--vocab 9 --length 4 --width 8 --heads 2 --layers "
+                                                "1 --feed-forward 8 --steps 6 --dropout 0.1")}) {
+    std::filesystem::remove_all(folder / "run");
+    for (const char* stop : {"3", "4", "99", "99"})
+      ASSERT_EQ(run(trainer + layout + saving + Words{"--stop-after", stop}).status, 0);
+    expect_same_run(read_log(log), train(trainer + layout), 0);
+  }
+}
+
+TEST_F(Resume, VersionOneCheckpointsStillLoad) {
+  const json expected = json::parse(read_file(fixture("checkpoint_v1/expected.json")));
+  for (const char* name : {"plain", "compressed"}) {
+    const Words flags =
+        expected["flags"].get<Words>() + Words{"--resume", fixture("checkpoint_v1") / name};
+    expect_same_run(train(on_text() + flags), expected["log"].get<std::vector<json>>(), 1e-4);
+  }
+}
+
+TEST_F(Resume, DivergenceNeverReplacesAGoodCheckpoint) {
+  ASSERT_EQ(run(model + saving + words_of("--stop-after 2 --keep 1")).status, 0);
+  expect_one_error(model + saving + words_of("--lr 1e30 --save-every 1 --keep 1 --ranks 2"),
+                   "step 3: training has diverged");
+  EXPECT_EQ(newest_step(), 2);
+}
+
+TEST_F(Resume, ADamagedCheckpointIsReportedAndRedone) {
+  ASSERT_EQ(run(model + saving + words_of("--stop-after 4 --save-every 2")).status, 0);
+  std::filesystem::resize_file(folder / "run/checkpoint-000002-step-4/shard-00000.safetensors",
+                               100);
+  const Outcome outcome = run(model + saving);
+  EXPECT_THAT(outcome.err, HasSubstr("step-4/shard-00000.safetensors is truncated"));
+  EXPECT_THAT(outcome.out, HasSubstr("resuming after step 2"));
+  expect_same_run(read_log(log), train(model), 0);
+}
+
+TEST_F(Resume, ASignalSavesAtTheNextStep) {
+  const Words start = have_gloo() ? launcher(2) : Words{};
+  for (const int signal : {SIGTERM, SIGINT}) {
+    const std::size_t before = steps_logged();
+    Process job(start + model + saving + words_of("--steps 1000000 --strategy fsdp"));
+    ASSERT_TRUE(eventually([&] { return steps_logged() > before; }));
+    kill(job.id(), signal);
+    const Outcome outcome = job.wait();
+    EXPECT_EQ(outcome.status, 0) << outcome.err;
+    EXPECT_EQ(newest_step(), steps_logged());
+  }
+}
+
+TEST_F(Resume, SurvivesFiftyKillsWhileSavingEveryStep) {
+  if (!have_gloo()) GTEST_SKIP() << "this build has no Gloo";
+  const Words trainer = model + words_of("--steps 1000000 --strategy fsdp");
+  std::mt19937 dice(1);
+  std::filesystem::create_directory(folder / "run");
+  for (int round = 0; round < 50; ++round) {
+    const std::int64_t saved = newest_step();
+    Process job(launcher(2) + trainer + saving + words_of("--save-every 1"));
+    ASSERT_TRUE(eventually([&] {
+      return job.out().find(saved == 0 ? "afresh"
+                                       : "resuming after step " + std::to_string(saved) + ' ') !=
+             std::string::npos;
+    })) << job.out();
+    const std::vector<pid_t> children = job.children();
+    ASSERT_EQ(children.size(), 3) << "the keeper and two ranks";
+    std::this_thread::sleep_for(std::chrono::microseconds(dice() % 40'000));
+    std::vector<pid_t> victims{job.id()};
+    std::ranges::copy_if(children, std::back_inserter(victims),
+                         [](pid_t id) { return name_of(id) == "train_gpt"; });
+    kill(victims.at(round % 3), SIGKILL);
+    const Outcome outcome = job.wait();
+    EXPECT_EQ(outcome.status, 128 + SIGKILL) << outcome.err;
+    EXPECT_THAT(outcome.err, testing::Not(HasSubstr("damaged")));
+    EXPECT_TRUE(eventually([&] { return std::ranges::none_of(children, is_running); }));
+  }
+  const Words to_the_end{"--stop-after", std::to_string(newest_step() + 2)};
+  ASSERT_EQ(run(launcher(2) + trainer + saving + to_the_end).status, 0);
+  expect_same_run(read_log(log), train(launcher(2) + trainer + to_the_end), 0);
+}
+
+TEST_F(Resume, TheLauncherRestartsAFailedJob) {
+  if (!have_gloo()) GTEST_SKIP() << "this build has no Gloo";
+  const Words trainer = model + words_of("--steps 60");
+  Process job(launcher(2) + Words{"--max-restarts", "1"} + trainer + saving +
+              words_of("--save-every 1"));
+  ASSERT_TRUE(eventually([&] { return steps_logged() >= 2; }));
+  for (const pid_t child : job.children()) {
+    if (name_of(child) == "train_gpt") kill(child, SIGKILL);
+  }
+  const Outcome outcome = job.wait();
+  EXPECT_EQ(outcome.status, 0) << outcome.err;
+  EXPECT_THAT(outcome.err, HasSubstr("restart 1 of 1"));
+  EXPECT_THAT(outcome.out, HasSubstr("resuming after step"));
+  expect_same_run(read_log(log), train(launcher(2) + trainer), 0);
+}
+
+}  // namespace

@@ -1,0 +1,9 @@
+#pragma once
+
+// Each takes the arguments from its own name on, and returns an exit status.
+namespace tools {
+
+int run_command(int argc, char** argv);
+int info_command(int argc, char** argv);
+
+}  // namespace tools
