@@ -4,7 +4,7 @@ build_packages=(
   g++ cmake ninja-build
   libdnnl-dev libfmt-dev nlohmann-json3-dev libcli11-dev zlib1g-dev libzstd-dev
   libopenmpi-dev openmpi-bin libgloo-dev
-  libgtest-dev libgmock-dev
+  libgtest-dev libgmock-dev iproute2
 )
 
 fail() {

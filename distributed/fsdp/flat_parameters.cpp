@@ -109,7 +109,6 @@ void FlatParameters::release_weights() {
 
 void FlatParameters::open_gradients() {
   finish_reduce();
-  finish_sync();
   if (std::ranges::none_of(members_, &Tensor::requires_grad, &Member::tensor)) return;
   gradients_.storage().acquire();
   if (!gradients_.storage().borrowed()) return;
@@ -121,6 +120,7 @@ void FlatParameters::open_gradients() {
 
 void FlatParameters::start_reduce() {
   if (!has_unreduced_gradients()) return;
+  finish_sync();
   // Only the padding, and parameters that backward did not reach, need zeros.
   std::int64_t written = 0;
   const auto zero_up_to = [&](std::int64_t end) {

@@ -80,8 +80,8 @@ class TwoMachines : public testing::Test {
  protected:
   void SetUp() override {
     if (!have_gloo()) GTEST_SKIP() << "this build has no Gloo";
-    const Outcome probe =
-        run(shell("unshare --user --map-root-user --net ip link add a type veth peer name b"));
+    const Outcome probe = run(
+        shell("unshare --user --map-root-user --net ip link add name one type veth peer name two"));
     if (probe.status != 0) GTEST_SKIP() << "network namespaces cannot be made here: " << probe.err;
     const Words hold = shell("echo ready; exec sleep 600");
     for (int node = 0; node < 2; ++node) {
@@ -90,7 +90,8 @@ class TwoMachines : public testing::Test {
                              hold);
       ASSERT_TRUE(eventually([&] { return !holders_[node]->out().empty(); }));
     }
-    ip(0, "link add cable type veth peer name cable netns " + std::to_string(holders_[1]->id()));
+    ip(0,
+       "link add name cable type veth peer name cable netns " + std::to_string(holders_[1]->id()));
     for (int node = 0; node < 2; ++node) {
       for (const std::string& step :
            Words{"address add 10.0.0." + std::to_string(node + 1) + "/24 dev cable",
