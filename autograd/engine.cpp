@@ -31,6 +31,7 @@ class Pass {
   }
 
   void run(const std::vector<Tensor>& grad_outputs) {
+    const TraceScope span(op_, "pass");
     const Scoped running(current, this);
     const Scoped quiet(modes(), Modes{.grad = false});
     seed(grad_outputs);
@@ -39,7 +40,10 @@ class Pass {
       run_node(*node);
       for (const Edge& input : node->inputs) release(input);
     }
-    for (; !callbacks_.empty(); callbacks_.pop_front()) callbacks_.front()();
+    for (; !callbacks_.empty(); callbacks_.pop_front()) {
+      const TraceScope callback("end of backward", "hook");
+      callbacks_.front()();
+    }
   }
 
   Tensor captured(const Edge& edge) {
@@ -168,6 +172,7 @@ class Pass {
   static void run_hooks(const Port& port, Array& grad) {
     if (!grad.defined()) return;
     port.hooks.for_each([&](const auto& hook) {
+      const TraceScope span("gradient hook", "hook");
       const Tensor replacement = hook(wrap(grad));
       if (!replacement.defined()) return;
       check(replacement.shape() == port.shape,
@@ -186,7 +191,10 @@ class Pass {
     run_hooks(port_of(edge), sum);
     if (capturing_) return;
     if (sum.defined()) add_to_leaf(*edge.node, std::exchange(sum, {}));
-    edge.node->leaf->after_accumulation.for_each([](const auto& hook) { hook(); });
+    edge.node->leaf->after_accumulation.for_each([](const auto& hook) {
+      const TraceScope span("post-accumulation hook", "hook");
+      hook();
+    });
   }
 
   void run_node(Node& node) {
@@ -204,6 +212,7 @@ class Pass {
           "{}: backward ran through this op before, and freed what it saved; "
           "pass retain_graph to run it again",
           node.name);
+    const TraceScope span(node.name, "backward");
     for (const Saved& saved : node.saved) backward.saved_.push_back(saved.unpack(node.name));
     if (options_.retain_graph || node.saved.empty()) {
       node.backward(backward);

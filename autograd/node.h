@@ -37,6 +37,8 @@ class Saved {
  public:
   Saved(const Tensor& tensor, const PackHook* pack);
   Tensor unpack(const std::string& op) const;
+  /// 0 if a hook has taken it.
+  std::int64_t bytes() const { return array_.defined() ? array_.nbytes() : 0; }
 
  private:
   Array array_;

@@ -69,6 +69,7 @@ void Op::save(std::initializer_list<Tensor> tensors) {
 void Op::attach(std::span<Tensor> outputs, BackwardFunction backward) {
   check(!finished_, "{}: finish was called twice", name_);
   restore_modes();
+  span_.end();
   static std::atomic<std::uint64_t> sequence = 0;
   if (node_) {
     node_->sequence = sequence.fetch_add(1, std::memory_order_relaxed);

@@ -10,6 +10,7 @@
 
 #include "shardgrad/autograd/modes.h"
 #include "shardgrad/autograd/tensor.h"
+#include "shardgrad/core/trace.h"
 
 namespace shardgrad {
 namespace detail {
@@ -85,6 +86,7 @@ class [[nodiscard]] Op {
   void restore_modes();
 
   std::string name_;
+  TraceScope span_{name_, "op"};
   std::shared_ptr<detail::Node> node_;  // null if no input needs a gradient
   detail::Modes outer_;
   bool finished_ = false;

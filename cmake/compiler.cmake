@@ -32,3 +32,17 @@ if(SHARDGRAD_SANITIZE)
     add_compile_definitions(SHARDGRAD_ASAN)
   endif()
 endif()
+
+# A project that includes this one and names no build type still gets a fast library.
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  add_compile_options(-O2)
+endif()
+
+# Parsing the same headers again is half of the build's time.
+function(shardgrad_precompile target)
+  if(NOT ARGV1 STREQUAL REUSE_FROM)
+    list(TRANSFORM ARGN REPLACE "<(.*)>" "$<$<COMPILE_LANGUAGE:CXX>:<\\1$<ANGLE-R>>")
+    list(PREPEND ARGN PRIVATE)
+  endif()
+  target_precompile_headers(${target} ${ARGN})
+endfunction()

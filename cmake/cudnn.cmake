@@ -84,3 +84,5 @@ function(shardgrad_find_cudnn)
 endfunction()
 
 shardgrad_find_cudnn()
+set_property(SOURCE ${PROJECT_SOURCE_DIR}/kernels/cuda/cudnn_graph.cpp
+  PROPERTY SKIP_PRECOMPILE_HEADERS ON)

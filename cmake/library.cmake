@@ -4,10 +4,10 @@ set(SHARDGRAD_FOLDERS core kernels autograd nn optim distributed)
 # What users can include. Every other header is internal.
 set(SHARDGRAD_PUBLIC_HEADERS
   core/cuda.h core/device.h core/dtype.h core/error.h core/memory.h core/scalar.h core/scoped.h
-  core/shape.h
+  core/shape.h core/trace.h
   kernels/threads.h
-  autograd/checkpoint.h autograd/engine.h autograd/gradcheck.h autograd/hooks.h autograd/modes.h
-  autograd/op.h autograd/serialize.h autograd/tensor.h
+  autograd/checkpoint.h autograd/dot.h autograd/engine.h autograd/gradcheck.h autograd/hooks.h
+  autograd/modes.h autograd/op.h autograd/serialize.h autograd/tensor.h
   autograd/ops/attention.h autograd/ops/composite.h autograd/ops/creation.h
   autograd/ops/elementwise.h autograd/ops/indexing.h autograd/ops/losses.h
   autograd/ops/normalization.h autograd/ops/products.h autograd/ops/random.h
@@ -18,7 +18,7 @@ set(SHARDGRAD_PUBLIC_HEADERS
   distributed/data/sampler.h distributed/data_parallel.h distributed/ddp.h
   distributed/differentiable.h distributed/fsdp.h distributed/mesh.h distributed/parallel.h
   distributed/pipeline.h distributed/process_group.h distributed/run.h
-  distributed/tensor_parallel.h)
+  distributed/tensor_parallel.h distributed/trace.h)
 
 # Includes read "shardgrad/core/shape.h" in the source tree, as they do once installed.
 set(include_root ${PROJECT_BINARY_DIR}/include)
@@ -45,37 +45,39 @@ if(NOT SHARDGRAD_WITH_CUDA)
   list(FILTER sources EXCLUDE REGEX "/(core|kernels|distributed)/cuda/[^/]+$")
 endif()
 add_library(shardgrad_host OBJECT ${sources})
-target_link_libraries(shardgrad_host PUBLIC shardgrad_headers)
-target_link_libraries(shardgrad_host PRIVATE
-  fmt::fmt nlohmann_json::nlohmann_json shardgrad::dnnl OpenMP::OpenMP_CXX Threads::Threads
-  ZLIB::ZLIB shardgrad::zstd)
+set(SHARDGRAD_LINKED fmt::fmt shardgrad::dnnl shardgrad::zstd ZLIB::ZLIB OpenMP::OpenMP_CXX
+  Threads::Threads ${CMAKE_DL_LIBS})
+if(mpi IN_LIST SHARDGRAD_BACKENDS)
+  list(APPEND SHARDGRAD_LINKED MPI::MPI_CXX)
+  target_compile_definitions(shardgrad_host PRIVATE SHARDGRAD_WITH_MPI)
+endif()
+if(gloo IN_LIST SHARDGRAD_BACKENDS)
+  list(APPEND SHARDGRAD_LINKED shardgrad::gloo)
+  target_compile_definitions(shardgrad_host PRIVATE SHARDGRAD_WITH_GLOO)
+endif()
+target_link_libraries(shardgrad_host
+  PUBLIC shardgrad_headers PRIVATE ${SHARDGRAD_LINKED} nlohmann_json::nlohmann_json)
+shardgrad_precompile(shardgrad_host <fmt/format.h> <algorithm> <chrono> <cmath> <filesystem>
+  <functional> <future> <map> <memory> <optional> <set> <span> <thread> <variant> <vector>)
 
-add_library(shardgrad STATIC)
+add_library(shardgrad STATIC $<TARGET_OBJECTS:shardgrad_host>)
 add_library(shardgrad::shardgrad ALIAS shardgrad)
-target_link_libraries(shardgrad PUBLIC shardgrad_headers PRIVATE shardgrad_host)
+target_compile_features(shardgrad PUBLIC cxx_std_20)
+target_link_libraries(shardgrad PUBLIC $<BUILD_INTERFACE:shardgrad_headers>
+  PRIVATE ${SHARDGRAD_LINKED})
 
 if(SHARDGRAD_WITH_CUDA)
   # Internal headers depend on it, so tests that include them must agree.
   target_compile_definitions(shardgrad_headers INTERFACE SHARDGRAD_WITH_CUDA)
   target_include_directories(shardgrad_host SYSTEM PRIVATE
     ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})
-  target_link_libraries(shardgrad_host PRIVATE ${CMAKE_DL_LIBS})
   set_property(SOURCE ${PROJECT_SOURCE_DIR}/core/cuda/vendor_library.cpp PROPERTY
     COMPILE_DEFINITIONS SHARDGRAD_CUDA_LIBRARY_DIR="${CUDAToolkit_LIBRARY_DIR}")
 
   file(GLOB SHARDGRAD_CUDA_KERNELS CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/kernels/cuda/*.cu)
   target_sources(shardgrad PRIVATE ${SHARDGRAD_CUDA_KERNELS})
   target_compile_options(shardgrad PRIVATE --expt-relaxed-constexpr -Xptxas=--warn-on-spills)
-  target_link_libraries(shardgrad PRIVATE fmt::fmt CUDA::cudart_static)
-endif()
-
-if(mpi IN_LIST SHARDGRAD_BACKENDS)
-  target_link_libraries(shardgrad_host PRIVATE MPI::MPI_CXX)
-  target_compile_definitions(shardgrad_host PRIVATE SHARDGRAD_WITH_MPI)
-endif()
-if(gloo IN_LIST SHARDGRAD_BACKENDS)
-  target_link_libraries(shardgrad_host PRIVATE shardgrad::gloo)
-  target_compile_definitions(shardgrad_host PRIVATE SHARDGRAD_WITH_GLOO)
+  target_link_libraries(shardgrad PRIVATE CUDA::cudart_static)
 endif()
 
 # Kernels are optimised in every build type. They ignore errno and floating-point traps, which
@@ -88,3 +90,4 @@ list(FILTER sources INCLUDE REGEX "/kernels/cpu/[^/]+$")
 set_property(SOURCE ${sources} PROPERTY COMPILE_OPTIONS
   ${kernel_optimisation} -fno-math-errno -fno-trapping-math -ffp-contract=fast
   -fwrapv)
+set_property(SOURCE ${sources} PROPERTY SKIP_PRECOMPILE_HEADERS ON)

@@ -2,9 +2,9 @@
 
 build_packages=(
   g++ cmake ninja-build
-  libdnnl-dev libfmt-dev nlohmann-json3-dev libcli11-dev zlib1g-dev libzstd-dev
+  libdnnl-dev libfmt-dev nlohmann-json3-dev libcli11-dev zlib1g-dev libzstd-dev libpcre2-dev
   libopenmpi-dev openmpi-bin libgloo-dev
-  libgtest-dev libgmock-dev iproute2
+  libgtest-dev libgmock-dev libbenchmark-dev iproute2
 )
 
 fail() {

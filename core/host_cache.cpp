@@ -36,6 +36,24 @@ std::int64_t block_size(std::int64_t bytes) {
 
 std::byte* HostCache::allocate(std::int64_t bytes) {
   const std::int64_t size = block_size(bytes);
+  const bool spare = size == block_size(1) && !spares_.empty();
+  std::byte* start = spare ? spares_.back() : cut(size);
+  if (spare) spares_.pop_back();
+  if (start == nullptr) return nullptr;
+  forbid(start, size);
+  permit(start, bytes);
+  return start;
+}
+
+void HostCache::deallocate(std::byte* start, std::int64_t bytes) {
+  constexpr std::size_t most_spares = 256;
+  const std::int64_t size = block_size(bytes);
+  forbid(start, size);
+  size == block_size(1) && spares_.size() < most_spares ? spares_.push_back(start)
+                                                        : merge(start, size);
+}
+
+std::byte* HostCache::cut(std::int64_t size) {
   auto fit = free_by_size_.lower_bound({size, nullptr});
   if (fit == free_by_size_.end()) {
     if (!add_segment(size)) return nullptr;
@@ -44,14 +62,10 @@ std::byte* HostCache::allocate(std::int64_t bytes) {
   const auto [available, start] = *fit;
   erase_free(start, available);
   if (available > size) insert_free(start + size, available - size);
-  forbid(start, size);
-  permit(start, bytes);
   return start;
 }
 
-void HostCache::deallocate(std::byte* start, std::int64_t bytes) {
-  std::int64_t size = block_size(bytes);
-  forbid(start, size);
+void HostCache::merge(std::byte* start, std::int64_t size) {
   // Segments can be adjacent, but a block never spans two.
   const auto after = free_by_address_.find(start + size);
   if (after != free_by_address_.end() && !segments_.contains(after->first)) {
@@ -91,6 +105,7 @@ bool HostCache::add_segment(std::int64_t bytes) {
 }
 
 void HostCache::release_free_segments() {
+  for (std::byte* spare : std::exchange(spares_, {})) merge(spare, block_size(1));
   std::erase_if(segments_, [&](const auto& segment) {
     const auto [start, size] = segment;
     if (!free_by_size_.contains({size, start})) return false;

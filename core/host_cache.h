@@ -6,6 +6,7 @@
 #include <memory_resource>
 #include <set>
 #include <utility>
+#include <vector>
 
 namespace shardgrad::detail {
 
@@ -30,6 +31,8 @@ class HostCache {
   std::int64_t system_allocations() const { return system_allocations_; }
 
  private:
+  std::byte* cut(std::int64_t size);
+  void merge(std::byte* start, std::int64_t size);
   bool add_segment(std::int64_t bytes);
   void release_free_segments();
   void insert_free(std::byte* start, std::int64_t size);
@@ -37,6 +40,8 @@ class HostCache {
 
   std::int64_t reserved_bytes_ = 0;
   std::int64_t system_allocations_ = 0;
+  /// A few of the smallest blocks, which skip the search and the merging.
+  std::vector<std::byte*> spares_;
   std::map<std::byte*, std::int64_t> segments_;
   std::pmr::unsynchronized_pool_resource nodes_;
   std::pmr::map<std::byte*, std::int64_t> free_by_address_{&nodes_};

@@ -68,6 +68,7 @@ class Checkpointer {
   CheckpointOptions options_;
   std::map<std::string, Part> parts_;
   std::string run_;
+  std::vector<std::filesystem::path> damaged_;
 };
 
 }  // namespace shardgrad::dist

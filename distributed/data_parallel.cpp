@@ -75,10 +75,12 @@ class Replicas::Replica {
   }
 
   /// Runs `task` on this replica's thread, in the caller's modes and on its account.
-  Event start(std::function<void()> task, int threads) {
+  Event start(std::function<void()> task, int threads, int lane) {
     return thread_.submit([task = std::move(task), threads, callers = modes(),
-                           tf32 = cuda::allow_tf32(), allocator = Allocator::current(device)] {
+                           tf32 = cuda::allow_tf32(), traced = Tracing{tracing.recorder, lane},
+                           allocator = Allocator::current(device)] {
       const Scoped same_modes(modes(), callers);
+      const Scoped same_trace(tracing, traced);
       Allocator::adopt(allocator);
       cuda::set_allow_tf32(tf32);
       set_num_threads(threads);
@@ -146,7 +148,8 @@ void Replicas::scatter_and_gather(const std::vector<TensorSlots>& inputs, const 
       }
       generators[i] = Generator::current();
     };
-    running.push_back(replicas_[i]->start(task, std::max<int>(get_num_threads() / active, 1)));
+    running.push_back(replicas_[i]->start(task, std::max<int>(get_num_threads() / active, 1),
+                                          static_cast<int>(i)));
     if (modes().pack != nullptr) running.back().wait();  // saved-tensor hooks expect one order
   }
   for (const Event& event : running) event.wait();

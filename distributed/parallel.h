@@ -109,6 +109,9 @@ class Parallel : public nn::Handle<T> {
     return {controls_->sync, controls_->sync && !enabled};
   }
 
+  /// False under `no_sync`.
+  bool syncs() const { return controls_->sync; }
+
  protected:
   const std::shared_ptr<detail::StrategyControls>& controls() const { return controls_; }
 

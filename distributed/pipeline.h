@@ -67,6 +67,7 @@ class Pipeline {
       const auto accumulating = model.no_sync(!last);
       output.backward();
     });
+    if (model.syncs()) settle_gradients();
   }
 
   /// One forward without gradients. Every stage gets what the last one returned.
@@ -76,6 +77,7 @@ class Pipeline {
   void run(std::int64_t microbatches, const Forward& forward,
            const std::function<void(const Tensor&, bool last)>& backward) const;
   Tensor pass_on(const std::function<Tensor(const Tensor&)>& forward) const;
+  void settle_gradients() const;
   void sum_tied_gradients() const;
 
   ProcessGroup group_;
@@ -83,7 +85,8 @@ class Pipeline {
   PipelineSchedule schedule_;
   Stage stage_;
   std::vector<Tensor> tied_;
-  std::vector<Tensor> elsewhere_;
+  std::vector<Tensor> placed_;  // of all stages
+  std::shared_ptr<bool> tied_are_summed_ = std::make_shared<bool>();
 };
 
 }  // namespace shardgrad::dist

@@ -2,6 +2,7 @@
 
 #include "shardgrad/autograd/tensor_impl.h"
 #include "shardgrad/core/cuda.h"
+#include "shardgrad/core/trace.h"
 #include "shardgrad/distributed/comm/communicator.h"
 
 namespace shardgrad::dist {
@@ -59,6 +60,7 @@ void Work::wait() {
       cuda::synchronize(submitted_->arrays[0].device());
   };
   keep_in_step();
+  const TraceScope span("wait", "wait");
   const auto started = detail::Clock::now();
   submitted_->done.wait();
   if (submitted_->ticket) submitted_->ticket->join();

@@ -41,14 +41,18 @@ JobSettings job_settings(const dist::RunOptions& options, int local_rank, int lo
   return {std::chrono::duration<double>(options.timeout_seconds), nccl, local_rank, local_size};
 }
 
-void print_error(const std::exception_ptr& failure) {
+std::string message_of(const std::exception_ptr& failure) {
   try {
     std::rethrow_exception(failure);
   } catch (const std::exception& error) {
-    fmt::print(stderr, "error: {}\n", error.what());
+    return error.what();
   } catch (...) {
-    fmt::print(stderr, "error: an exception that is not a std::exception\n");
+    return "an exception that is not a std::exception";
   }
+}
+
+void print_error(const std::exception_ptr& failure) {
+  fmt::print(stderr, "error: {}\n", message_of(failure));
 }
 
 bool is_peer_failure(const std::exception_ptr& failure) {
@@ -91,11 +95,11 @@ void run_as_process(const Body& body, const dist::RunOptions& options, ProcessJo
              failure = std::current_exception();
              if (size == 1) return;
              // Most errors strike every rank alike, and rank 0 ends an MPI job for all.
-             if (mpi && rank != 0) std::this_thread::sleep_for(1s);
+             if (mpi && rank != 0 && !is_peer_failure(failure)) std::this_thread::sleep_for(1s);
              print_error(failure);
-             if (mpi) abort_mpi_job();
              // The rank at fault must be the first to go: that is how the others can name it.
              if (is_peer_failure(failure)) std::this_thread::sleep_for(1s);
+             if (mpi) abort_mpi_job();
              std::fflush(nullptr);
              std::_Exit(EXIT_FAILURE);
            });
@@ -146,8 +150,19 @@ class ThreadJob {
   }
 
   void record_failure(int rank) {
-    const std::scoped_lock lock(mutex_);
-    if (!failure_) failure_ = std::current_exception();
+    const std::exception_ptr failure = std::current_exception();
+    const auto headline = [](const std::string& message) {
+      return message.substr(0, message.find('\n'));
+    };
+    std::unique_lock lock(mutex_);
+    if (!failure_) {
+      failure_ = failure;
+    } else if (is_peer_failure(failure) &&
+               message_of(failure_).find(headline(message_of(failure))) == std::string::npos) {
+      const Scoped unsigned_message(this_rank(), RankIdentity{});
+      failure_ = std::make_exception_ptr(Error(message_of(failure_) + '\n' + message_of(failure)));
+    }
+    if (is_peer_failure(failure)) changed_.wait_for(lock, 1s, [] { return false; });
     hub_->abort(rank);
   }
 

@@ -195,10 +195,12 @@ detail::Scoped<std::uint64_t> Module::enter() const {
 }
 
 void Module::run_pre_hooks(const std::vector<Tensor>& inputs) const {
+  const TraceScope span("forward pre-hook", "hook");
   pre_hooks_.for_each([&](const auto& hook) { hook(inputs); });
 }
 
 void Module::run_hooks(const std::vector<Tensor*>& outputs) const {
+  const TraceScope span("forward hook", "hook");
   std::vector<Tensor> values;
   values.reserve(outputs.size());
   for (Tensor* output : outputs) values.push_back(std::move(*output));

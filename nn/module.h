@@ -12,6 +12,7 @@
 #include "shardgrad/autograd/serialize.h"
 #include "shardgrad/autograd/tensor.h"
 #include "shardgrad/core/scoped.h"
+#include "shardgrad/core/trace.h"
 
 namespace shardgrad::nn {
 
@@ -133,6 +134,8 @@ class Handle {
   template <class... Arguments>
   auto operator()(Arguments&&... arguments) const {
     const Module& module = *module_;
+    const TraceScope span(module.path_.empty() ? std::string_view("model") : module.path_,
+                          "module");
     const auto scope = module.enter();
     if (!module.pre_hooks_.empty()) {
       std::vector<Tensor> inputs;

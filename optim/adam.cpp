@@ -27,6 +27,7 @@ void Adam::step_unless(const Tensor& skip) {
 }
 
 void Adam::update(const Tensor& skip) {
+  const TraceScope span(decoupled_ ? "AdamW" : "Adam", "optimizer");
   for (std::size_t index = 0; index < group_count(); ++index) {
     const std::map<std::string, double>& settings = param_group(index).settings;
     std::vector<kernels::Adam::Slot> slots;

@@ -73,6 +73,7 @@ class PartialSums {
 }  // namespace
 
 void detail::scale_gradients(const std::vector<Tensor>& parameters, const Tensor& factor) {
+  const TraceScope span("scale gradients", "optimizer");
   for (const Part& part : parts_of(parameters)) {
     kernels::launch(part.device, kernels::Scale{part.grads, array_of(factor.to(part.device))});
     for (const Array& grad : part.grads) grad.storage().bump_version();
@@ -81,6 +82,7 @@ void detail::scale_gradients(const std::vector<Tensor>& parameters, const Tensor
 
 Tensor optim::grad_norm(const std::vector<Tensor>& parameters) {
   if (parameters.empty()) return zeros({}, {.dtype = float64});
+  const TraceScope span("grad_norm", "optimizer");
   PartialSums sums;
   for (const Part& part : parts_of(parameters)) {
     const detail::Array squares = kernels::zeros({}, float64, part.device);

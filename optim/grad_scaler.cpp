@@ -14,7 +14,7 @@ using detail::check;
 
 GradScaler::GradScaler(GradScalerOptions options)
     : options_(options),
-      scale_(tensor(options.enabled ? options.init_scale : 1, {.dtype = float64})),
+      scale_(tensor(options.init_scale, {.dtype = float64})),
       good_steps_(tensor(0)) {
   check(std::isfinite(options.init_scale) && options.init_scale > 0 && options.growth_factor > 1 &&
             options.backoff_factor > 0 && options.backoff_factor < 1 && options.growth_interval > 0,

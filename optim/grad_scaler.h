@@ -33,7 +33,7 @@ class GradScaler {
   void update();
 
   // On a GPU these two wait for the card; nothing else here does.
-  double get_scale() const { return scale_.item(); }
+  double get_scale() const { return options_.enabled ? scale_.item() : 1; }
   /// Whether the latest `step` left the parameters alone because a gradient was not finite.
   bool skipped() const { return skipped_.defined() && skipped_.item<bool>(); }
 

@@ -3,6 +3,7 @@
 #include "shardgrad/autograd/ops/creation.h"
 #include "shardgrad/autograd/ops/elementwise.h"
 #include "shardgrad/core/check.h"
+#include "shardgrad/core/trace.h"
 
 namespace shardgrad::optim {
 
@@ -27,6 +28,7 @@ void SGD::step_unless(const Tensor& skip) {
 }
 
 void SGD::update(const Tensor& skip) {
+  const TraceScope span("SGD", "optimizer");
   for (std::size_t index = 0; index < group_count(); ++index) {
     const auto& [params, settings] = param_group(index);
     const double momentum = settings.at("momentum");

@@ -1,16 +1,31 @@
 shardgrad_require(CLI11 libcli11-dev)
+shardgrad_find_library(pcre2-8 pcre2.h libpcre2-dev REQUIRED)
 
-# What the trainers and the benchmark share. It uses the library's public API only.
-file(GLOB shared_sources CONFIGURE_DEPENDS */*.cpp)
+# What the programs share. It uses the library's public API only.
+file(GLOB shared_sources CONFIGURE_DEPENDS images/*.cpp models/*.cpp text/*.cpp training/*.cpp)
 add_library(sample_support STATIC ${shared_sources})
 target_include_directories(sample_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(sample_support
-  PUBLIC shardgrad_headers fmt::fmt
-  PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json ZLIB::ZLIB)
+  PUBLIC shardgrad_headers fmt::fmt nlohmann_json::nlohmann_json
+  PRIVATE CLI11::CLI11 ZLIB::ZLIB shardgrad::pcre2-8)
+shardgrad_precompile(sample_support <shardgrad/shardgrad.h> <fmt/core.h> <chrono> <fstream>)
 
-foreach(program train_gpt train_mlp train_transformer)
+foreach(program train_gpt train_mlp train_transformer generate)
   add_library(${program}_main OBJECT ${program}.cpp)  # the tests link it to the simulator too
   target_link_libraries(${program}_main PUBLIC sample_support)
+  shardgrad_precompile(${program}_main REUSE_FROM sample_support)
   add_executable(${program})
   target_link_libraries(${program} PRIVATE ${program}_main sample_support shardgrad)
+  install(TARGETS ${program})
 endforeach()
+
+file(GLOB lessons CONFIGURE_DEPENDS lessons/*.cpp)
+set(SHARDGRAD_LESSONS "")
+foreach(source IN LISTS lessons)
+  cmake_path(GET source STEM name)
+  add_executable(lesson_${name} ${source})
+  target_link_libraries(lesson_${name} PRIVATE shardgrad fmt::fmt)
+  shardgrad_precompile(lesson_${name} REUSE_FROM sample_support)
+  list(APPEND SHARDGRAD_LESSONS lesson_${name})
+endforeach()
+set(SHARDGRAD_LESSONS ${SHARDGRAD_LESSONS} PARENT_SCOPE)

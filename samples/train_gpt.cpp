@@ -17,9 +17,10 @@ std::vector<sg::Tensor> parameters_where(const Gpt& model, bool decayed) {
 }
 
 void train(GptFlags flags, sg::dist::ProcessGroup& world) {
-  flags.resolve_model();
-  const Corpus corpus(flags.data, flags.val_fraction, flags.context);
-  flags.check_against(corpus);
+  const Tokenizer tokenizer = flags.load_tokenizer();
+  flags.resolve_model(tokenizer);
+  const Corpus corpus(flags.data, flags.data_format, tokenizer);
+  const auto [training, validation] = flags.datasets(corpus);
   if (!flags.export_to.empty() && world.rank() == 0) prepare_folder(flags.export_to);
 
   sg::manual_seed(flags.training.seed);
@@ -36,20 +37,23 @@ void train(GptFlags flags, sg::dist::ProcessGroup& world) {
   Trainer trainer(model, optimizer, world, flags.training,
                   {.steps = flags.steps,
                    .clip = flags.clip,
+                   .heads = flags.model.heads,
                    .schedule = sg::optim::warmup_cosine(flags.warmup, flags.steps, flags.min_lr)});
-  sg::dist::DataLoader loader(corpus.train, model.data_group(),
-                              flags.training.loader(!flags.no_shuffle, corpus.train.size() > 0));
+  sg::dist::DataLoader loader(training, model.data_group(),
+                              flags.training.loader(!flags.no_shuffle, training.size() > 0));
   if (!trainer.fit(loader)) return;
-  trainer.finish(trainer.evaluate(corpus.validation, false));
-  if (!flags.export_to.empty()) hugging_face::save(flags.export_to, gpt, world);
+  trainer.finish(trainer.evaluate(validation, false));
+  if (!flags.export_to.empty()) hugging_face::save(flags.export_to, gpt, tokenizer, world);
 
-  if (flags.steps > 0 && flags.sample > 0) {
-    const auto text = generate(model, world, corpus.tokens.slice(0, 0, 1).to_vector<std::int64_t>(),
+  const bool can_decode =
+      flags.data_format == "text" || flags.data_format == "bytes" || !tokenizer.is_bytes();
+  if (flags.steps > 0 && flags.sample > 0 && can_decode) {
+    const auto text = generate(model, world, corpus.tokens(0, 1).to_vector<std::int64_t>(),
                                {.tokens = flags.sample,
                                 .context = flags.context,
-                                .vocab = Corpus::vocab,
+                                .vocab = tokenizer.vocab(),
                                 .seconds = flags.sample_seconds});
-    trainer.say("\n" + printable(text));
+    trainer.say("\n" + tokenizer.decode(text));
   }
 }
 

@@ -41,7 +41,7 @@ int main(int argc, char** argv) {
     sg::optim::AdamW optimizer(model.module().parameters(), {.lr = lr});
     sg::dist::DataLoader loader(task(never_repeats, training.seed), model.data_group(),
                                 training.loader(false, false));
-    Trainer trainer(model, optimizer, world, training, {.steps = steps});
+    Trainer trainer(model, optimizer, world, training, {.steps = steps, .heads = config.heads});
     if (trainer.fit(loader)) trainer.finish(trainer.evaluate(task(held_out, ~training.seed), true));
   });
 }

@@ -6,10 +6,12 @@ target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(test_support PUBLIC
   shardgrad_headers fmt::fmt nlohmann_json::nlohmann_json GTest::gmock)
 target_compile_definitions(test_support PUBLIC SHARDGRAD_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
-target_compile_definitions(test_support PRIVATE
+target_compile_definitions(test_support PUBLIC
   SHARDGRAD_PROGRAM_DIR="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}"
   SHARDGRAD_MPIEXEC="$<$<BOOL:${MPI_CXX_FOUND}>:${MPIEXEC_EXECUTABLE}>")
 target_compile_options(test_support PRIVATE -O0)
+shardgrad_precompile(test_support
+  <gmock/gmock.h> <gtest/gtest.h> <nlohmann/json.hpp> <shardgrad/shardgrad.h> <fmt/core.h>)
 
 # Idle threads sleep, so that tests running side by side do not spin against each other.
 function(shardgrad_test_program name objects library label prefix)
@@ -27,6 +29,7 @@ function(shardgrad_test_folder folder)
   add_library(${folder}_tests OBJECT ${sources})
   target_link_libraries(${folder}_tests PUBLIC test_support)
   target_compile_options(${folder}_tests PRIVATE -O0)
+  shardgrad_precompile(${folder}_tests REUSE_FROM test_support)
   shardgrad_test_program(test_${folder} ${folder}_tests shardgrad ${folder} "")
 endfunction()
 
@@ -39,13 +42,25 @@ endforeach()
 
 if(SHARDGRAD_BUILD_PROGRAMS)
   shardgrad_test_folder(programs)
-  add_dependencies(test_programs train_gpt train_mlp train_transformer bench shardgrad_command)
+  add_dependencies(test_programs train_gpt train_mlp train_transformer generate bench
+    shardgrad_command)
   add_dependencies(test_distributed shardgrad_command)
   target_link_libraries(programs_tests PUBLIC ZLIB::ZLIB)
 endif()
 
 set_property(SOURCE core/layering_test.cpp PROPERTY COMPILE_DEFINITIONS
   SHARDGRAD_UMBRELLA_HEADER="${PROJECT_BINARY_DIR}/include/shardgrad/shardgrad.h")
+
+foreach(lesson IN LISTS SHARDGRAD_LESSONS)
+  add_test(NAME ${lesson} COMMAND ${lesson})
+  set_tests_properties(${lesson} PROPERTIES
+    LABELS lessons TIMEOUT 120 ENVIRONMENT OMP_WAIT_POLICY=passive)
+endforeach()
+
+if(SHARDGRAD_BUILD_PROGRAMS AND NOT SHARDGRAD_SANITIZE)
+  add_test(NAME Installed.BuildsTheStarterProject COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/installed.sh
+    ${PROJECT_BINARY_DIR} ${CMAKE_CXX_COMPILER})
+endif()
 
 # The simulator: the same host objects, and the same .cu files compiled for the CPU.
 if(SHARDGRAD_WITH_CUDA)

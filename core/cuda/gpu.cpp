@@ -1,5 +1,7 @@
 #include "shardgrad/core/cuda/gpu.h"
 
+#include <nvtx3/nvToolsExt.h>
+
 #include <atomic>
 #include <limits>
 #include <memory>
@@ -20,6 +22,26 @@ const Census& census() {
   static const Census taken;
   return taken;
 }
+
+class Mark final : public GpuMark {
+ public:
+  explicit Mark(cudaStream_t stream) : event_(stream, cudaEventDefault) {}
+
+  double seconds_since(const GpuMark& earlier) const override {
+    const CudaEvent& other = static_cast<const Mark&>(earlier).event_;
+    other.wait();
+    event_.wait();
+    return event_.milliseconds_since(other) / 1e3;
+  }
+
+  std::shared_ptr<void> open_range(const std::string& name) const override {
+    return {nullptr,
+            [range = nvtxRangeStartA(name.c_str())](void* /*nothing*/) { nvtxRangeEnd(range); }};
+  }
+
+ private:
+  CudaEvent event_;
+};
 
 class Card final : public Gpu {
  public:
@@ -63,6 +85,9 @@ class Card final : public Gpu {
 
   const GpuProperties& properties() const override { return properties_; }
   cudaStream_t stream() const override { return stream_; }
+  std::shared_ptr<const GpuMark> mark(cudaStream_t stream) override {
+    return std::make_shared<Mark>(stream != nullptr ? stream : stream_);
+  }
   IndexFault* index_fault() const override { return fault_; }
 
   std::byte* allocate(std::int64_t bytes) override {

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string>
 
@@ -34,6 +35,20 @@ struct GpuProperties {
   std::int64_t memory_bytes;
 };
 
+/// A point in a stream, with the time at which the card got there.
+class GpuMark {
+ public:
+  GpuMark() = default;
+  GpuMark(const GpuMark&) = delete;
+  GpuMark& operator=(const GpuMark&) = delete;
+  virtual ~GpuMark() = default;
+
+  /// Waits for both.
+  virtual double seconds_since(const GpuMark& earlier) const = 0;
+  /// An NVTX range, which Nsight shows, for as long as the result lives.
+  virtual std::shared_ptr<void> open_range(const std::string& name) const = 0;
+};
+
 /// One card. Every thread computes on it through the same stream, so tensors can pass between
 /// threads, and memory can be reused as soon as it is freed. Whoever uses memory on another stream
 /// keeps it alive until this one has been made to wait.
@@ -50,6 +65,8 @@ class Gpu {
 
   virtual const GpuProperties& properties() const = 0;
   virtual CUstream_st* stream() const = 0;
+  /// With a null stream, in the card's own.
+  virtual std::shared_ptr<const GpuMark> mark(CUstream_st* stream) = 0;
   /// Kernels can write to it.
   virtual IndexFault* index_fault() const = 0;
 

@@ -16,8 +16,8 @@ inline void check_cuda(cudaError_t status, const char* call) {
 /// A point in a stream of the device that is current when it is made.
 class CudaEvent {
  public:
-  explicit CudaEvent(cudaStream_t stream) {
-    check_cuda(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "cudaEventCreate");
+  explicit CudaEvent(cudaStream_t stream, unsigned flags = cudaEventDisableTiming) {
+    check_cuda(cudaEventCreateWithFlags(&event_, flags), "cudaEventCreate");
     const cudaError_t status = cudaEventRecord(event_, stream);
     if (status != cudaSuccess) cudaEventDestroy(event_);
     check_cuda(status, "cudaEventRecord");
@@ -32,6 +32,12 @@ class CudaEvent {
     check_cuda(cudaStreamWaitEvent(stream, event_, cudaEventWaitDefault), "cudaStreamWaitEvent");
   }
   void wait() const { check_cuda(cudaEventSynchronize(event_), "cudaEventSynchronize"); }
+  /// Both must have been made with timing, and reached.
+  float milliseconds_since(const CudaEvent& earlier) const {
+    float elapsed = 0;
+    check_cuda(cudaEventElapsedTime(&elapsed, earlier.event_, event_), "cudaEventElapsedTime");
+    return elapsed;
+  }
   bool reached() const {
     const cudaError_t status = cudaEventQuery(event_);
     if (status != cudaErrorNotReady) check_cuda(status, "cudaEventQuery");

@@ -38,7 +38,8 @@ struct LostPeers : std::exception {
   std::vector<int> ranks;
 };
 
-/// What the user sees of that. The fault is another rank's.
+/// Another rank is gone or late. It may itself have been waiting for a third, so every rank that
+/// meets this gets a moment to say whom it was waiting for.
 class PeerFailure : public Error {
  public:
   using Error::Error;

@@ -182,11 +182,11 @@ fs::path Checkpointer::save(const fs::path& folder, std::int64_t step) {
       open_shards(draft, manifest);
       manifest.write(draft);
       const fs::path checkpoint = commit_checkpoint(draft);
-      if (options_.keep > 0) prune_checkpoints(folder, run_, options_.keep);
+      if (options_.keep > 0) prune_checkpoints(folder, run_, options_.keep, damaged_);
       return checkpoint.string();
     });
   } catch (const Error&) {
-    remove_checkpoint(draft);
+    if (world_.rank() == 0) remove_checkpoint(draft);
     throw;
   }
 }
@@ -213,6 +213,7 @@ Resumed Checkpointer::resume(const fs::path& folder) {
     });
     if (!whole.error.empty() && !whole.fatal) {
       resumed.damaged.push_back(whole.error);
+      damaged_.push_back(fs::weakly_canonical(path));
       continue;
     }
     whole.results(context);

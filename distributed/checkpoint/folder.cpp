@@ -85,8 +85,10 @@ void remove_checkpoint(const fs::path& checkpoint) {
   fs::remove(checkpoint, ignored);
 }
 
-void prune_checkpoints(const fs::path& folder, const std::string& run, int keep) {
+void prune_checkpoints(const fs::path& folder, const std::string& run, int keep,
+                       const std::vector<fs::path>& damaged) {
   for (const fs::path& checkpoint : list_checkpoints(folder)) {
+    if (std::ranges::count(damaged, fs::weakly_canonical(checkpoint)) > 0) continue;
     try {
       if (Manifest::read(checkpoint).run == run && keep-- <= 0) remove_checkpoint(checkpoint);
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): nothing shows that it is ours

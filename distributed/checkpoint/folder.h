@@ -17,7 +17,8 @@ std::filesystem::path commit_checkpoint(const std::filesystem::path& draft);
 
 /// Removes the files that a checkpoint consists of, and the folder if nothing else is in it.
 void remove_checkpoint(const std::filesystem::path& checkpoint);
-/// Removes all of this run's but the newest `keep`.
-void prune_checkpoints(const std::filesystem::path& folder, const std::string& run, int keep);
+/// Removes all of this run's but the newest `keep`. Damaged ones do not count, and stay.
+void prune_checkpoints(const std::filesystem::path& folder, const std::string& run, int keep,
+                       const std::vector<std::filesystem::path>& damaged);
 
 }  // namespace shardgrad::detail

@@ -20,6 +20,12 @@ constexpr std::int64_t most_values = 2'000'000;
 constexpr std::string_view shard_prefix = "shard-";
 constexpr std::string_view shard_suffix = ".safetensors";
 
+#ifdef FUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION
+constexpr bool fuzzing = true;  // a fuzzer would never get past the checksum
+#else
+constexpr bool fuzzing = false;
+#endif
+
 std::uint32_t checksum(std::string_view bytes, std::uint32_t so_far = 0) {
   return crc32_z(so_far, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size());
 }
@@ -85,7 +91,8 @@ Manifest Manifest::parse(std::string_view text, const std::string& source) {
     check(json.at("format") == format_name, "{} is not a checkpoint's manifest", source);
     const std::int64_t stated = count_in(json.at("crc32"));
     json.erase("crc32");
-    check(stated == checksum(json.dump()), "{} is corrupt: its checksum differs", source);
+    check(stated == checksum(json.dump()) || fuzzing, "{} is corrupt: its checksum differs",
+          source);
     if (json.at("version") != format_version)
       throw NewerFormat(
           fmt::format("{} has format version {}, but this release reads only version {}", source,

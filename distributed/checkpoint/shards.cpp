@@ -70,16 +70,20 @@ struct Piece {
   std::vector<std::int64_t> block_ends;  // empty unless it is compressed
 };
 
-/// The block that was read last, which the next run is likely to need too.
-struct LatestBlock {
-  const Piece* piece = nullptr;
-  std::int64_t number = 0;
-  std::vector<std::byte> bytes;
+/// The latest block of each piece of the tensor being read, which the next run is likely to need
+/// too.
+struct LatestBlocks {
+  struct Block {
+    std::int64_t number = -1;
+    std::vector<std::byte> bytes;
+  };
+  const void* tensor = nullptr;
+  std::map<const Piece*, Block> by_piece;
 };
 
 class StoredTensor {
  public:
-  StoredTensor(std::string name, const Manifest::Entry& entry, std::shared_ptr<LatestBlock> latest)
+  StoredTensor(std::string name, const Manifest::Entry& entry, std::shared_ptr<LatestBlocks> latest)
       : name_(std::move(name)), entry_(entry), latest_(std::move(latest)) {}
 
   void add(const fs::path& path, const SafetensorsReader& file, bool is_compressed) {
@@ -168,7 +172,9 @@ class StoredTensor {
   }
 
   Bytes block(const Piece& piece, std::int64_t number) const {
-    if (latest_->piece == &piece && latest_->number == number) return latest_->bytes;
+    if (latest_->tensor != this) *latest_ = {this};
+    LatestBlocks::Block& latest = latest_->by_piece[&piece];
+    if (latest.number == number) return latest.bytes;
     const std::int64_t start = number == 0 ? 0 : piece.block_ends[number - 1];
     std::vector<std::byte> frames(piece.block_ends[number] - start);
     InputFile(piece.file).read(piece.offset + start, frames);
@@ -177,14 +183,14 @@ class StoredTensor {
     check(ZSTD_decompress(grouped.data(), grouped.size(), frames.data(), frames.size()) ==
               grouped.size(),
           "{} is corrupt: '{}' cannot be decompressed", piece.file.string(), name_);
-    *latest_ = {&piece, number, std::vector<std::byte>(grouped.size())};
-    transpose(grouped, count, latest_->bytes);
-    return latest_->bytes;
+    latest = {number, std::vector<std::byte>(grouped.size())};
+    transpose(grouped, count, latest.bytes);
+    return latest.bytes;
   }
 
   std::string name_;
   Manifest::Entry entry_;
-  std::shared_ptr<LatestBlock> latest_;
+  std::shared_ptr<LatestBlocks> latest_;
   std::vector<Piece> pieces_;
   std::vector<Segment> segments_;
 };
@@ -210,7 +216,7 @@ void write_shard(const fs::path& path, const StateDict& tensors, bool compress) 
 }
 
 StateDict open_shards(const fs::path& checkpoint, const Manifest& manifest) {
-  const auto latest = std::make_shared<LatestBlock>();
+  const auto latest = std::make_shared<LatestBlocks>();
   std::map<std::string, std::shared_ptr<StoredTensor>> stored;
   for (const auto& [name, entry] : manifest.tensors)
     stored[name] = std::make_shared<StoredTensor>(name, entry, latest);

@@ -112,6 +112,7 @@ void Communicator::count(std::int64_t CommStats::* calls) {
 }
 
 void Communicator::count_bytes(std::int64_t bytes) {
+  bytes_of_running_ += bytes;
   for (Counters* level = counters_.get(); level != nullptr; level = level->parent.get())
     level->bytes_sent += bytes;
 }
@@ -212,16 +213,39 @@ Work Communicator::submit(Signature signature, const Array& input, const Array& 
   }
   job.signature.number = ++submitted_;
   // The task holds the arrays too, in case the caller drops the handle.
-  submitted->done = stream_.submit([this, job, submitted] {
-    running_ = job;
-    agree(1, {this});
-    if (submitted->ticket) {
-      count_bytes(lane_->run(job, *submitted->ticket));
-    } else if (job.signature.count > 0) {
-      algorithms_.run(job);
-    }
-  });
+  const bool traced = tracing.recorder != nullptr && !tracing.recorder->full();
+  submitted->done = stream_.submit(
+      [this, job, submitted, recorder = traced ? tracing.recorder->shared_from_this() : nullptr] {
+        carry_out(job, submitted->ticket.get(), recorder.get());
+      });
   return Work(submitted);
+}
+
+void Communicator::carry_out(const Job& job, GpuTicket* ticket, Recorder* recorder) {
+  running_ = job;
+  bytes_of_running_ = 0;
+  Moment begin = Moment::now();
+  agree(1, {this});
+  const std::chrono::duration<double> waited = Clock::now() - begin.host;
+  CUstream_st* const gpu_stream = ticket != nullptr ? lane_->prepare(job, *ticket) : nullptr;
+  if (recorder != nullptr && ticket != nullptr) begin = recorder->now(gpu_stream);
+  if (ticket != nullptr) {
+    count_bytes(lane_->run(job, *ticket));
+  } else if (job.signature.count > 0) {
+    algorithms_.run(job);
+  }
+  if (recorder == nullptr) return;
+  const bool receives = job.signature.kind == Collective::send && rank_ == 1;
+  const bool ring = job.signature.kind == Collective::ring_all_reduce;
+  recorder->add(
+      {.name = receives ? "recv" : name_of(ring ? Collective::all_reduce : job.signature.kind),
+       .category = "communication",
+       .lane = Recorder::first_communication_lane + channel_,
+       .begin = begin,
+       .end = ticket != nullptr ? recorder->now(gpu_stream) : Moment::now(),
+       .communication = Span::Communication{
+           job.signature.label.data(), fmt::format("{}.{}", channel_, members_[0]),
+           job.signature.number, bytes_of_running_, waited.count()}});
 }
 
 /// Returns the ranks of the world that were too late.
@@ -265,8 +289,10 @@ void Communicator::agree(int channels, const std::vector<const Communicator*>& g
   // One whose signature came has arrived, even if it gave up before it took ours.
   const auto silent = [&](int peer) { return !by_rank[peer]; };
   if (std::ranges::any_of(absent, silent)) std::erase_if(absent, std::not_fn(silent));
-  check(absent.empty(), "{} did not reach a collective within {} s:{}", name_ranks(absent),
-        settings_.timeout.count(), describe_ranks(by_rank));
+  if (!absent.empty())
+    throw PeerFailure(fmt::format("{} did not reach a collective within {} s:{}",
+                                  name_ranks(absent), settings_.timeout.count(),
+                                  describe_ranks(by_rank)));
   fail("the ranks disagree about the next collective:{}", describe_ranks(by_rank));
 }
 
@@ -279,8 +305,8 @@ void Communicator::exchange_data(Exchange& exchange) {
   count_bytes(sent);
   const std::vector<int> absent = run(exchange);
   if (!absent.empty())
-    fail("{} stalled for {} s during {}", name_ranks(absent), settings_.timeout.count(),
-         describe(running_.signature));
+    throw PeerFailure(fmt::format("{} stalled for {} s during {}", name_ranks(absent),
+                                  settings_.timeout.count(), describe(running_.signature)));
 
   const auto busiest = static_cast<double>(std::max(sent, total_size(exchange.receives)));
   if (const std::optional<dist::Link>& link = running_.link; link && busiest > 0) {

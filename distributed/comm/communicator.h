@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "shardgrad/autograd/placement.h"
+#include "shardgrad/core/recorder.h"
 #include "shardgrad/core/stream.h"
 #include "shardgrad/distributed/comm/algorithms.h"
 #include "shardgrad/distributed/comm/gpu_lane.h"
@@ -87,6 +88,7 @@ class Communicator final : public ShardGroup {
   void count(std::int64_t dist::CommStats::* calls);
   void count_bytes(std::int64_t bytes);
   dist::Work submit(Signature signature, const Array& input = {}, const Array& output = {});
+  void carry_out(const Job& job, GpuTicket* ticket, Recorder* recorder);
   GpuLane& lane_for(Device device);
   void agree(int channels, const std::vector<const Communicator*>& groups);
   void exchange_data(Exchange& exchange);
@@ -106,6 +108,7 @@ class Communicator final : public ShardGroup {
 
   // Used on the stream only.
   Job running_;
+  std::int64_t bytes_of_running_ = 0;
   HostAlgorithms algorithms_;
   std::unique_ptr<GpuLane> lane_;  // made for the first tensor on a GPU
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 
+#include "shardgrad/core/cuda/gpu.h"
 #include "shardgrad/distributed/comm/algorithms.h"
 
 namespace shardgrad::detail {
@@ -43,7 +44,9 @@ class GpuLane {
   virtual Device device() const = 0;
   /// On the rank's thread: the collective will see all that has been computed so far.
   virtual std::unique_ptr<GpuTicket> issue() = 0;
-  /// On the group's thread, once the ranks agree. Returns the bytes sent other than by the host.
+  /// On the group's thread, once the ranks agree. Returns the stream, which now waits for `ticket`.
+  virtual CUstream_st* prepare(const Job& job, GpuTicket& ticket) = 0;
+  /// After that. Returns the bytes sent other than by the host.
   virtual std::int64_t run(const Job& job, GpuTicket& ticket) = 0;
   /// On the group's thread, once all ranks are leaving.
   virtual void close() = 0;

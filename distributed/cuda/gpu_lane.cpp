@@ -63,19 +63,19 @@ class Lane final : public GpuLane {
   Device device() const override { return settings_.device; }
   std::unique_ptr<GpuTicket> issue() override { return std::make_unique<Ticket>(settings_.device); }
 
-  std::int64_t run(const Job& job, GpuTicket& issued) override {
-    auto& ticket = static_cast<Ticket&>(issued);
+  cudaStream_t prepare(const Job& job, GpuTicket& issued) override {
     Gpu::of(settings_.device);
-    // NCCL picks its own algorithm, and its links cannot be slowed down.
-    const bool by_nccl =
-        settings_.nccl && !job.link && job.signature.kind != Collective::ring_all_reduce;
-    if (by_nccl && !nccl_) nccl_.emplace(settings_, host_, stream_);
-    ticket.ready.hold_back(stream_);
-    if (!by_nccl) {
+    if (by_nccl(job) && !nccl_) nccl_.emplace(settings_, host_, stream_);
+    static_cast<Ticket&>(issued).ready.hold_back(stream_);
+    return stream_;
+  }
+
+  std::int64_t run(const Job& job, GpuTicket& issued) override {
+    if (!by_nccl(job)) {
       run_through_host(job);
       return 0;
     }
-    ticket.done = nccl_->enqueue(job);
+    static_cast<Ticket&>(issued).done = nccl_->enqueue(job);
     return ring_traffic(job, settings_.rank, settings_.size);
   }
 
@@ -86,6 +86,11 @@ class Lane final : public GpuLane {
   }
 
  private:
+  /// NCCL picks its own algorithm, and its links cannot be slowed down.
+  bool by_nccl(const Job& job) const {
+    return settings_.nccl && !job.link && job.signature.kind != Collective::ring_all_reduce;
+  }
+
   void run_through_host(const Job& job) {
     const auto copy = [&](Bytes to, Bytes from, cudaMemcpyKind kind) {
       check_cuda(cudaMemcpyAsync(to.data(), from.data(), from.size(), kind, stream_),

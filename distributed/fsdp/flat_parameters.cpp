@@ -112,6 +112,7 @@ void FlatParameters::open_gradients() {
   if (std::ranges::none_of(members_, &Tensor::requires_grad, &Member::tensor)) return;
   gradients_.storage().acquire();
   if (!gradients_.storage().borrowed()) return;
+  finish_sync();
   for (const Member& member : members_) {  // backward is about to write over an earlier average
     Array& grad = shard_grad(member.tensor);
     if (grad.defined()) grad = kernels::clone(grad, grad.dtype());

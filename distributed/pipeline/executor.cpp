@@ -5,6 +5,7 @@
 #include "shardgrad/autograd/tensor_impl.h"
 #include "shardgrad/distributed/differentiable.h"
 #include "shardgrad/distributed/pipeline.h"
+#include "shardgrad/distributed/replicas.h"
 
 namespace shardgrad::dist {
 
@@ -39,8 +40,8 @@ void Pipeline::run(std::int64_t microbatches, const Forward& forward,
                    const std::function<void(const Tensor&, bool)>& backward) const {
   const std::vector<PipelineAction> actions =
       pipeline_actions(schedule_, group_.rank(), group_.size(), microbatches);
-  for (const Tensor& parameter : tied_) {
-    if (stage_.last) parameter.set_grad({});  // the first stage keeps the sum of earlier steps
+  if (std::exchange(*tied_are_summed_, false) && stage_.last) {
+    for (const Tensor& parameter : tied_) parameter.set_grad({});  // the first stage keeps the sum
   }
 
   std::vector<Tensor> outputs(microbatches);
@@ -52,11 +53,22 @@ void Pipeline::run(std::int64_t microbatches, const Forward& forward,
       backward(std::exchange(output, {}), action == actions.back());
     }
   }
+}
 
+void Pipeline::settle_gradients() const {
+  if (placed_.empty()) return;
   sum_tied_gradients();
-  // As with an empty shard, optimizers then keep the same entries on every rank.
-  for (const Tensor& parameter : elsewhere_) {
-    if (parameter.requires_grad()) parameter.set_grad(parameter.local());
+  *tied_are_summed_ = true;
+  // Another stage's parameter is like an empty shard: it has a gradient if its owner's has, so that
+  // optimizers keep the same entries on every rank.
+  std::vector<bool> used_here;
+  used_here.reserve(placed_.size());
+  for (const Tensor& parameter : placed_)
+    used_here.push_back(!detail::is_elsewhere(parameter) && parameter.grad().defined());
+  detail::UsageVote vote(group_, used_here);
+  for (std::size_t i = 0; i < placed_.size(); ++i) {
+    if (detail::is_elsewhere(placed_[i]))
+      placed_[i].set_grad(vote.used_anywhere(i) ? placed_[i].local() : Tensor());
   }
 }
 

@@ -123,13 +123,13 @@ void Pipeline::partition(nn::Module& model, const PipelinePlan& plan) {
                       group_.rank(), *entry.mapped().begin());
       make_sharded(tensor, 0, Array({0}, tensor.dtype(), tensor.device()), Communicator::of(group_),
                    Array::released(tensor.shape(), tensor.dtype(), tensor.device(), absence));
-      elsewhere_.push_back(tensor);
     }
     Placement placement = placement_of(tensor);
     if (here) placement.groups.insert(placement.groups.begin(), Communicator::of(group_));
     placement.elsewhere = !here;
     placement.tied = here && entry.mapped().size() > 1;
     placement.duplicate = placement.tied && stage_.last;
+    placed_.push_back(tensor);
     if (placement.tied) tied_.push_back(tensor);
     set_placement(tensor, std::move(placement));
   }

@@ -2,11 +2,19 @@
 
 #include <array>
 #include <cstdint>
+#include <utility>
 
 #include "shardgrad/kernels/cpu/simd.h"
 
 // The innermost loop of every product that oneDNN does not do. T is float, double or int64.
 namespace shardgrad::kernels::cpu {
+
+template <class T, int Lanes>
+struct Register {
+  // The attribute is lost on an alias. NOLINTNEXTLINE(modernize-use-using)
+  typedef T Vector __attribute__((vector_size(Lanes * sizeof(T)), aligned(alignof(T)), may_alias));
+  Vector value;
+};
 
 /// c = a b + addend, on one thread, for tiles that are in cache.
 template <class T>
@@ -24,7 +32,7 @@ struct TileProduct {
   std::int64_t c_stride = columns;
   std::int64_t addend_stride = columns;
 
-  /// Six rows of two vectors leave four of AVX2's 16 registers for a and b.
+  /// Six rows of two vectors leave four of AVX2's 16 registers for a and b; AVX-512 takes four.
   static constexpr std::int64_t patch_rows = 6;
 
   void run() const {
@@ -34,33 +42,30 @@ struct TileProduct {
   /// For callers that are compiled per instruction set already.
   template <int Lanes>
   SHARDGRAD_INLINE void run_inline() const {
-    strips<1, 1>(strips<1, Lanes>(strips<2, Lanes>(0)));
+    std::int64_t column = 0;
+    if constexpr (Lanes * sizeof(T) == 64) column = strips<4, Lanes>(0);
+    strips<1, 1>(strips<1, Lanes>(strips<2, Lanes>(column)));
   }
 
  private:
-  template <int Lanes>
-  struct Register {
-    // The attribute is lost on an alias. NOLINTNEXTLINE(modernize-use-using)
-    typedef T Vector
-        __attribute__((vector_size(Lanes * sizeof(T)), aligned(alignof(T)), may_alias));
-    Vector value;
-  };
-
   /// A patch of c that stays in registers along the whole depth.
   template <int Rows, int Vectors, int Lanes>
   SHARDGRAD_INLINE void patch(std::int64_t row, std::int64_t column) const {
-    using Vector = typename Register<Lanes>::Vector;
-    std::array<std::array<Register<Lanes>, Vectors>, Rows> sums{};
+    using Vector = typename Register<T, Lanes>::Vector;
+    std::array<std::array<Register<T, Lanes>, Vectors>, Rows> sums{};
 #pragma GCC unroll 6
-    for (int i = 0; i < Rows; ++i)
-      __builtin_prefetch(c + (row + i) * c_stride + column + Vectors * Lanes - 1, 1);
+    for (int i = 0; i < Rows; ++i) {
+#pragma GCC unroll 4
+      for (int j = Lanes * sizeof(T) == 64 ? 1 : Vectors; j <= Vectors; ++j)
+        __builtin_prefetch(c + (row + i) * c_stride + column + j * Lanes - 1, 1);
+    }
     const T* left = a + row * a_row_stride;
     const T* right = b + column;
 #pragma GCC unroll 2
     for (std::int64_t k = 0; k < depth; ++k, left += a_depth_stride, right += b_stride) {
 #pragma GCC unroll 6
       for (int i = 0; i < Rows; ++i) {
-#pragma GCC unroll 2
+#pragma GCC unroll 4
         for (int j = 0; j < Vectors; ++j) {
           sums[i][j].value += left[i * a_row_stride] * reinterpret_cast<const Vector*>(right)[j];
         }
@@ -68,7 +73,7 @@ struct TileProduct {
     }
 #pragma GCC unroll 6
     for (int i = 0; i < Rows; ++i) {
-#pragma GCC unroll 2
+#pragma GCC unroll 4
       for (int j = 0; j < Vectors; ++j) {
         if (addend != nullptr) {
           sums[i][j].value +=
@@ -96,20 +101,54 @@ struct TileProduct {
   }
 };
 
+/// In registers: interleaving each row with the one half a square below, log2(lanes) times.
+template <class T, int... Lane>
+SHARDGRAD_INLINE void transpose_square(const T* from, std::int64_t from_stride, T* to,
+                                       std::int64_t to_stride,
+                                       std::integer_sequence<int, Lane...> /*lanes*/) {
+  constexpr int lanes = sizeof...(Lane);
+  using Vector = typename Register<T, lanes>::Vector;
+  std::array<Register<T, lanes>, lanes> rows;
+  ((rows[Lane].value = *reinterpret_cast<const Vector*>(from + Lane * from_stride)), ...);
+#pragma GCC unroll 4
+  for (int round = 1; round < lanes; round *= 2) {
+    std::array<Register<T, lanes>, lanes> next;
+#pragma GCC unroll 8
+    for (int i = 0; i < lanes / 2; ++i) {
+      const Vector upper = rows[i].value;
+      const Vector lower = rows[i + lanes / 2].value;
+#ifdef __clang__
+      next[2 * i].value = __builtin_shufflevector(upper, lower, (Lane / 2 + Lane % 2 * lanes)...);
+      next[2 * i + 1].value =
+          __builtin_shufflevector(upper, lower, (lanes / 2 + Lane / 2 + Lane % 2 * lanes)...);
+#else  // GCC has the other only from version 12 on
+      const decltype(upper < lower) order{(Lane / 2 + Lane % 2 * lanes)...};
+      next[2 * i].value = __builtin_shuffle(upper, lower, order);
+      next[2 * i + 1].value = __builtin_shuffle(upper, lower, order + lanes / 2);
+#endif
+    }
+    ((rows[Lane].value = next[Lane].value), ...);
+  }
+  ((*reinterpret_cast<Vector*>(to + Lane * to_stride) = rows[Lane].value), ...);
+}
+
 /// to[k, i] = from[i, k], for `count` <= Width rows of `from` and Width columns of `to`.
 template <int Width, class T>
 void transpose_rows(const T* from, std::int64_t stride, std::int64_t count, std::int64_t depth,
                     T* to) {
-  if (count < Width) {
-    for (std::int64_t i = 0; i < count; ++i) {
-      for (std::int64_t k = 0; k < depth; ++k) to[k * Width + i] = from[i * stride + k];
+  vectorised<T>([=](auto width) {
+    constexpr int lanes = width / sizeof(T);
+    const std::int64_t whole_rows = count / lanes * lanes;
+    const std::int64_t whole_depth = depth / lanes * lanes;
+    for (std::int64_t i = 0; i < whole_rows; i += lanes) {
+      for (std::int64_t k = 0; k < whole_depth; k += lanes)
+        transpose_square(from + i * stride + k, stride, to + k * Width + i, Width,
+                         std::make_integer_sequence<int, lanes>{});
     }
-    return;
-  }
-  // The compiler turns a whole group of interleaved stores into shuffles.
-  simd_for<T>(depth, [=](std::int64_t k) {
-#pragma GCC unroll 32
-    for (int i = 0; i < Width; ++i) to[k * Width + i] = from[i * stride + k];
+    for (std::int64_t i = 0; i < count; ++i) {
+      for (std::int64_t k = i < whole_rows ? whole_depth : 0; k < depth; ++k)
+        to[k * Width + i] = from[i * stride + k];
+    }
   });
 }
 

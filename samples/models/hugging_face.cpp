@@ -47,6 +47,72 @@ std::vector<Weight> weights_of(const Gpt& model) {
   return weights;
 }
 
+/// A folder's tensors, by their names without the prefix that some folders have.
+class StoredWeights {
+ public:
+  explicit StoredWeights(fs::path folder) : folder_(std::move(folder)) {
+    for (const std::string& name : file_names()) {
+      const sg::SafetensorsFile file(folder_ / name);
+      for (const std::string& key : file.keys()) {
+        const std::string bare = key.starts_with(prefix) ? key.substr(prefix.size()) : key;
+        const bool old_mask = key.ends_with(".attn.bias") || key.ends_with(".attn.masked_bias");
+        require(old_mask || entries_.try_emplace(bare, file, key).second, "{} has {} twice",
+                folder_.string(), bare);
+      }
+    }
+    // The head is the embedding, and a folder may have either name or both.
+    if (auto head = entries_.extract("lm_head.weight"))
+      entries_.try_emplace("wte.weight", head.mapped());
+  }
+
+  void expect(const std::string& name, const sg::Shape& shape) const {
+    require(entries_.contains(name), "{} has no tensor '{}{}'", folder_.string(), prefix, name);
+    const auto& [file, key] = entries_.at(name);
+    require(file.shape(key) == shape, "{}: {} is {}, but config.json needs {}", folder_.string(),
+            key, to_string(file.shape(key)), to_string(shape));
+  }
+
+  sg::Tensor take(const std::string& name, const sg::Shape& shape) {
+    expect(name, shape);
+    const auto [file, key] = entries_.extract(name).mapped();
+    sg::Tensor values = file.read(key);
+    require(is_floating_point(values.dtype()), "{}: {} is {}, not floating-point", folder_.string(),
+            key, to_string(values.dtype()));
+    return values;
+  }
+
+  void expect_all_taken() const {
+    for (const auto& [name, entry] : entries_)
+      require(false, "{}: {} has no place in the model that config.json describes",
+              folder_.string(), entry.second);
+  }
+
+  static constexpr std::string_view prefix = "transformer.";
+
+ private:
+  std::set<std::string> file_names() const {
+    const fs::path index = folder_ / "model.safetensors.index.json";
+    if (fs::exists(folder_ / "model.safetensors") || !fs::exists(index)) {
+      require(
+          fs::exists(folder_ / "model.safetensors") || !fs::exists(folder_ / "pytorch_model.bin"),
+          "{} has only pytorch_model.bin; download model.safetensors too", folder_.string());
+      return {"model.safetensors"};
+    }
+    const Json files = read_json(index).value("weight_map", Json());
+    require(files.is_object(), "{} has no weight_map", index.string());
+    std::set<std::string> names;
+    for (const Json& name : files) {
+      require(name.is_string() && !fs::path(name.get<std::string>()).has_parent_path(),
+              "{}: {} is not the name of a file beside it", index.string(), name.dump());
+      names.insert(name.get<std::string>());
+    }
+    return names;
+  }
+
+  fs::path folder_;
+  std::map<std::string, std::pair<sg::SafetensorsFile, std::string>> entries_;
+};
+
 /// Settings that would make it another model than ours. An absent one has the first value listed.
 void check_architecture(const Json& config, const fs::path& path) {
   const std::vector<std::pair<const char*, std::vector<Json>>> supported{
@@ -56,6 +122,11 @@ void check_architecture(const Json& config, const fs::path& path) {
       {"scale_attn_by_inverse_layer_idx", {false}},
       {"add_cross_attention", {false}},
       {"tie_word_embeddings", {true}}};
+  for (const Json& name : config.value("architectures", Json())) {
+    require(name == "GPT2LMHeadModel" || name == "GPT2Model",
+            "{}: the architecture is {}, but only GPT2LMHeadModel is supported", path.string(),
+            name.dump());
+  }
   for (const auto& [key, values] : supported) {
     const Json value = config.value(key, values[0]);
     require(std::ranges::count(values, value) > 0, "{}: {} is {}, but only {} is supported",
@@ -67,12 +138,7 @@ void check_architecture(const Json& config, const fs::path& path) {
 
 GptConfig read_config(const fs::path& folder, GptConfig config) {
   const fs::path path = folder / "config.json";
-  const auto shallow = [&](int depth, Json::parse_event_t /*event*/, const Json& /*value*/) {
-    require(depth < 64, "{} is nested too deeply", path.string());
-    return true;
-  };
-  const Json json = Json::parse(read_file(path), shallow, false);
-  require(json.is_object(), "{} is not a JSON object", path.string());
+  const Json json = read_json(path);
   check_architecture(json, path);
 
   // The defaults are those of the published 124M model.
@@ -96,42 +162,26 @@ GptConfig read_config(const fs::path& folder, GptConfig config) {
   config.norm_eps = eps.get<double>();
 
   // Checked before anything is built on the configuration's word.
-  const sg::SafetensorsFile file(folder / "model.safetensors");
-  const std::string prefix = file.contains("wte.weight") ? "" : "transformer.";
-  const auto expect = [&](const std::string& name, const sg::Shape& shape) {
-    require(file.shape(prefix + name) == shape, "{}: {} is {}, but config.json needs {}",
-            folder.string(), name, to_string(file.shape(prefix + name)), to_string(shape));
-  };
-  expect("wte.weight", {config.vocab, config.width});
-  expect("wpe.weight", {config.positions, config.width});
-  expect(fmt::format("h.{}.mlp.c_fc.weight", config.layers - 1), {config.width, config.hidden()});
+  const StoredWeights stored(folder);
+  stored.expect("wte.weight", {config.vocab, config.width});
+  stored.expect("wpe.weight", {config.positions, config.width});
+  stored.expect(fmt::format("h.{}.mlp.c_fc.weight", config.layers - 1),
+                {config.width, config.hidden()});
   return config;
 }
 
 void load_weights(const fs::path& folder, const Gpt& model) {
-  const fs::path path = folder / "model.safetensors";
-  const sg::SafetensorsFile file(path);
-  const std::string prefix = file.contains("wte.weight") ? "" : "transformer.";
-  std::set<std::string> used{"lm_head.weight"};  // tied to the embedding
+  StoredWeights stored(folder);
   for (const Weight& weight : weights_of(model)) {
-    const std::string name = *used.insert(prefix + weight.name).first;
-    sg::Shape expected = weight.parameter.full_shape();
-    if (weight.transposed) std::swap(expected[0], expected[1]);
-    require(file.shape(name) == expected, "{}: {} is {}, but config.json needs {}", path.string(),
-            name, to_string(file.shape(name)), to_string(expected));
-    const sg::Tensor values = file.read(name);
-    require(is_floating_point(values.dtype()), "{}: {} is {}, not floating-point", path.string(),
-            name, to_string(values.dtype()));
-    sg::nn::init::copy_(weight.parameter, weight.flip(values));
+    sg::Shape shape = weight.parameter.full_shape();
+    if (weight.transposed) std::swap(shape[0], shape[1]);
+    sg::nn::init::copy_(weight.parameter, weight.flip(stored.take(weight.name, shape)));
   }
-  for (const std::string& name : file.keys()) {
-    const bool old_mask = name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias");
-    require(used.contains(name) || old_mask,
-            "{}: {} has no place in the model that config.json describes", path.string(), name);
-  }
+  stored.expect_all_taken();
 }
 
-void save(const fs::path& folder, const Gpt& model, const sg::dist::ProcessGroup& world) {
+void save(const fs::path& folder, const Gpt& model, const Tokenizer& tokenizer,
+          const sg::dist::ProcessGroup& world) {
   sg::StateDict tensors;
   for (const Weight& weight : weights_of(model)) {
     const sg::Tensor whole = weight.parameter.full_tensor();
@@ -159,6 +209,7 @@ void save(const fs::path& folder, const Gpt& model, const sg::dist::ProcessGroup
                   {"tie_word_embeddings", true},
                   {"bos_token_id", end_of_text},
                   {"eos_token_id", end_of_text}};
+  tokenizer.copy_files(folder);
   replace_file(folder / "config.json", json.dump(2) + '\n');
 }
 

@@ -3,8 +3,10 @@
 #include <filesystem>
 
 #include "models/gpt.h"
+#include "text/tokenizer.h"
 
-// GPT-2 as a Hugging Face model folder: config.json and model.safetensors.
+// GPT-2 as a Hugging Face model folder: config.json, and model.safetensors or several such files
+// with an index.
 namespace samples::hugging_face {
 
 /// `config` with the folder's architecture.
@@ -14,7 +16,7 @@ GptConfig read_config(const std::filesystem::path& folder, GptConfig config);
 void load_weights(const std::filesystem::path& folder, const Gpt& model);
 
 /// Every rank must call it; rank 0 writes.
-void save(const std::filesystem::path& folder, const Gpt& model,
+void save(const std::filesystem::path& folder, const Gpt& model, const Tokenizer& tokenizer,
           const sg::dist::ProcessGroup& world);
 
 }  // namespace samples::hugging_face

@@ -1,7 +1,6 @@
 #include "text/corpus.h"
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 
 #include "text/files.h"
 
@@ -24,46 +23,74 @@ std::vector<fs::path> files_below(const fs::path& folder) {
   return files;
 }
 
-sg::Tensor read_tokens(const std::vector<std::string>& paths) {
-  std::string text;
-  for (const std::string& path : paths) {
-    const std::size_t before = text.size();
-    std::error_code ignored;  // reading it will say what is wrong
-    for (const fs::path& file :
-         fs::is_directory(path, ignored) ? files_below(path) : std::vector<fs::path>{path})
-      text += read_file(file);
-    require(text.size() > before, "{} is empty", path);
-  }
-  return sg::from_data(std::span(reinterpret_cast<const std::uint8_t*>(text.data()), text.size()));
+/// llm.c's files start with 256 int32s, of which this is the first.
+std::int64_t header_bytes(const fs::path& file) {
+  constexpr std::int64_t magic = 20240520;
+  const sg::Tensor bytes = sg::from_file(file, sg::uint8);
+  const bool has_header =
+      bytes.numel() >= 1024 &&
+      (bytes.slice(0, 0, 4) * sg::pow(256, sg::arange(4))).sum().item<std::int64_t>() == magic;
+  return has_header ? 1024 : 0;
 }
 
-sg::dist::Dataset windows(const sg::Tensor& tokens, std::int64_t context) {
-  const std::int64_t count = std::max<std::int64_t>(tokens.numel() - 1, 0) / context;
-  const auto from = [&](std::int64_t first) {
-    return tokens.slice(0, first, first + count * context).view({count, context});
-  };
-  return {from(0), from(1)};
+sg::Tensor read_tokens(const fs::path& file, const std::string& format,
+                       const Tokenizer& tokenizer) {
+  if (format == "bytes") return sg::from_file(file, sg::uint8);
+  if (format == "int32") return sg::from_file(file, sg::int32);
+  if (format == "uint16") {
+    const sg::Tensor bytes = sg::from_file(file, sg::uint8, header_bytes(file));
+    require(bytes.numel() % 2 == 0, "{} has an odd number of bytes, so it does not hold uint16 ids",
+            file.string());
+    return bytes.view({bytes.numel() / 2, 2});
+  }
+  const std::string text = read_text(file);
+  if (!tokenizer.is_bytes()) return sg::from_data(tokenizer.encode(text, file));
+  return sg::from_data(std::span(reinterpret_cast<const std::uint8_t*>(text.data()), text.size()));
 }
 
 }  // namespace
 
-Corpus::Corpus(const std::vector<std::string>& paths, double val_fraction, std::int64_t context)
-    : tokens(read_tokens(paths)),
-      train_tokens(
-          static_cast<std::int64_t>((1 - val_fraction) * static_cast<double>(tokens.numel()))),
-      train(windows(tokens.slice(0, 0, train_tokens), context)),
-      validation(windows(tokens.slice(0, train_tokens), context)) {}
-
-std::string printable(const std::vector<std::int64_t>& tokens) {
-  std::string text;
-  for (const std::int64_t token : tokens) {
-    const bool control = (token < ' ' && token != '\n' && token != '\t') || token == 0x7F;
-    text += control ? '?' : static_cast<char>(token);
+Corpus::Corpus(const std::vector<std::string>& paths, const std::string& format,
+               const Tokenizer& tokenizer) {
+  for (const std::string& path : paths) {
+    const std::int64_t before = size();
+    std::error_code ignored;  // reading it will say what is wrong
+    for (const fs::path& file :
+         fs::is_directory(path, ignored) ? files_below(path) : std::vector<fs::path>{path}) {
+      const sg::Tensor ids = read_tokens(file, format, tokenizer);
+      ends_.push_back(size() + files_.emplace_back(ids).size(0));
+    }
+    require(size() > before, "{} is empty", path);
   }
-  // The JSON writer replaces what is not UTF-8.
-  using Json = nlohmann::json;
-  return Json::parse(Json(text).dump(-1, ' ', false, Json::error_handler_t::replace))
-      .get<std::string>();
+}
+
+sg::Tensor Corpus::tokens(std::int64_t first, std::int64_t count) const {
+  std::vector<sg::Tensor> parts;
+  for (auto file = std::ranges::upper_bound(ends_, first) - ends_.begin(); count > 0; ++file) {
+    const std::int64_t start = first - (ends_.at(file) - files_[file].size(0));
+    const sg::Tensor part = files_[file].slice(0, start, start + count).to(sg::int64);
+    parts.push_back(part.dim() == 1 ? part : part.select(1, 0) + 256 * part.select(1, 1));
+    first += part.size(0);
+    count -= part.size(0);
+  }
+  return parts.size() == 1 ? parts[0] : sg::cat(parts);
+}
+
+sg::dist::Dataset Corpus::samples(std::int64_t first, std::int64_t end, std::int64_t context,
+                                  std::int64_t vocab) const {
+  return {
+      std::max<std::int64_t>(end - first - 1, 0) / context,
+      [=, *this](const std::vector<std::int64_t>& indices) {
+        std::vector<sg::Tensor> rows;
+        rows.reserve(indices.size());
+        for (const std::int64_t index : indices)
+          rows.push_back(tokens(first + index * context, context + 1));
+        const sg::Tensor ids = sg::stack(rows);
+        for (const auto id : {sg::min(ids).item<std::int64_t>(), sg::max(ids).item<std::int64_t>()})
+          require(id >= 0 && id < vocab,
+                  "the data has token {}, but the model's vocabulary has only {} ids", id, vocab);
+        return std::pair(ids.slice(1, 0, context).contiguous(), ids.slice(1, 1).contiguous());
+      }};
 }
 
 }  // namespace samples

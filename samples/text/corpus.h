@@ -4,25 +4,30 @@
 #include <string>
 #include <vector>
 
+#include "text/tokenizer.h"
 #include "training/require.h"
 
 namespace samples {
 
-/// Text as byte tokens, cut into samples of `context` inputs and their successors.
-struct Corpus {
-  static constexpr std::int64_t vocab = 256;
+/// The tokens of several files, one after the other.
+class Corpus {
+ public:
+  /// A folder stands for the files below it, sorted by path, without hidden ones. `format` is text,
+  /// or else bytes, uint16 or int32: ids as they lie in the files, which are mapped and not read.
+  Corpus(const std::vector<std::string>& paths, const std::string& format,
+         const Tokenizer& tokenizer);
 
-  /// Joins files in the order given. A folder stands for the files below it, sorted by path,
-  /// without hidden ones.
-  Corpus(const std::vector<std::string>& paths, double val_fraction, std::int64_t context);
+  std::int64_t size() const { return ends_.empty() ? 0 : ends_.back(); }
+  /// As int64.
+  sg::Tensor tokens(std::int64_t first, std::int64_t count) const;
+  /// The tokens from `first` to `end`, as samples of `context` inputs and their successors. Taking
+  /// one throws if it has an id that the model lacks.
+  sg::dist::Dataset samples(std::int64_t first, std::int64_t end, std::int64_t context,
+                            std::int64_t vocab) const;
 
-  sg::Tensor tokens;  ///< uint8
-  std::int64_t train_tokens;
-  sg::dist::Dataset train;
-  sg::dist::Dataset validation;
+ private:
+  std::vector<sg::Tensor> files_;  // ids, or rows of their two bytes
+  std::vector<std::int64_t> ends_;
 };
-
-/// Byte tokens as text that is safe to print: valid UTF-8 without control characters.
-std::string printable(const std::vector<std::int64_t>& tokens);
 
 }  // namespace samples

@@ -4,6 +4,17 @@
 
 namespace samples {
 
+static sg::Tensor choose(const sg::Tensor& logits, const GenerateOptions& options) {
+  if (options.temperature == 0) return sg::argmax(logits, 0).view({1});
+  const auto draw = [&](const sg::Tensor& among) {
+    return sg::multinomial(
+        sg::softmax((among - sg::max(among)).to(sg::float64) / options.temperature, 0), 1);
+  };
+  if (options.top_k == 0 || options.top_k >= logits.numel()) return draw(logits);
+  const auto [values, ids] = sg::topk(logits, options.top_k);
+  return sg::index_select(ids, 0, draw(values));
+}
+
 std::vector<std::int64_t> generate(const DistributedModel& model,
                                    const sg::dist::ProcessGroup& world,
                                    std::vector<std::int64_t> prompt,
@@ -16,7 +27,7 @@ std::vector<std::int64_t> generate(const DistributedModel& model,
     const sg::Tensor recent = sg::from_data(prompt, {1, -1}).slice(1, -options.context).to(device);
     const sg::Tensor logits =
         model.infer(recent)[0][-1].slice(0, 0, options.vocab).to(sg::float32).to(sg::cpu);
-    const sg::Tensor next = sg::multinomial(sg::softmax(logits / options.temperature, 0), 1);
+    const sg::Tensor next = choose(logits, options);
     if (std::chrono::steady_clock::now() > deadline) next.fill_(-1);
     world.broadcast(next, 0);
     if (next.item() < 0) break;

@@ -12,9 +12,12 @@ struct GenerateOptions {
   std::int64_t context;
   /// The tokenizer's ids; the model may have more.
   std::int64_t vocab;
+  /// With 0, always the likeliest token.
   double temperature = 0.8;
+  /// Draws among only this many of the likeliest; 0 for all.
+  std::int64_t top_k = 0;
   /// Stops early after this long.
-  double seconds;
+  double seconds = 1e9;
 };
 
 /// `prompt` and its continuation. Every rank must call it, and gets rank 0's choices.

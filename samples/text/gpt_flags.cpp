@@ -8,10 +8,16 @@ std::optional<int> GptFlags::parse(int argc, char** argv) {
   CommandLine flags("Trains GPT-2 on text.",
                     "  train_gpt --data book.txt\n"
                     "  train_gpt --data notes/ --strategy fsdp --ranks 2 --export model/\n"
+                    "  train_gpt --data book.txt --init gpt2/ --tokenizer gpt2 --context 128 --lr "
+                    "3e-5 --min-lr 0\n"
                     "  mpirun -n 4 train_gpt --data book.txt --strategy ddp --precision bf16\n");
   flags.section("Data");
   flags.required_list("--data", data, "Text files or folders");
-  flags.choice("--tokenizer", tokenizer, "bytes has 256 ids", {"bytes"});
+  flags.choice("--tokenizer", tokenizer,
+               "bytes has 256 ids; gpt2 reads its files from the --init folder", {"bytes", "gpt2"});
+  flags.choice("--data-format", data_format,
+               "text is decoded, with Unix line ends; the others are raw ids, memory-mapped",
+               {"text", "bytes", "uint16", "int32"});
   flags.real("--val-fraction", val_fraction, "The share at the end that is held out", 0, 1);
   flags.integer("--context", context, "Tokens per sample");
   flags.toggle("--no-shuffle", no_shuffle, "Take the samples in order");
@@ -19,6 +25,7 @@ std::optional<int> GptFlags::parse(int argc, char** argv) {
   flags.integer("--layers", model.layers, "Blocks", 1, 1 << 16);
   flags.integer("--heads", model.heads, "Attention heads; they must divide the width");
   flags.integer("--width", model.width, "Features per token");
+  flags.integer("--vocab", model.vocab, "Ids, for files of raw ids", 1, 1 << 24);
   flags.real("--dropout", model.dropout, "Probability", 0, 1);
   flags.text("--init", init,
              "Start from this Hugging Face model folder, which sets the architecture");
@@ -37,15 +44,29 @@ std::optional<int> GptFlags::parse(int argc, char** argv) {
   training.add_to(flags);
 
   const std::optional<int> status = flags.parse(argc, argv);
+  vocab_given = flags.given("--vocab");
   context_given = flags.given("--context");
   if (flags.given("--sample")) sample_seconds = 1e9;
   return status;
 }
 
-void GptFlags::resolve_model() {
+Tokenizer GptFlags::load_tokenizer() const {
+  if (tokenizer == "bytes") return {};
+  require(!init.empty(),
+          "--tokenizer gpt2 reads its files from the --init folder, and none was given");
+  require(data_format != "bytes", "--data-format bytes needs --tokenizer bytes");
+  return Tokenizer::gpt2(init);
+}
+
+void GptFlags::resolve_model(const Tokenizer& chosen) {
+  require(vocab_given || !init.empty() || data_format == "text" || data_format == "bytes",
+          "--data-format {} needs --vocab or --init", data_format);
   model.recompute = training.recompute;
   model.positions = context;
   if (!init.empty()) model = hugging_face::read_config(init, model);
+  require(chosen.is_bytes() || model.vocab >= chosen.vocab(),
+          "the tokenizer has {} ids, but the model of {} only {}", chosen.vocab(), init,
+          model.vocab);
   if (!context_given) context = std::min(context, model.positions);
   require(context <= model.positions, "--context {} is more than the {} positions of {}", context,
           model.positions, init);
@@ -53,16 +74,16 @@ void GptFlags::resolve_model() {
           model.width);
 }
 
-void GptFlags::check_against(const Corpus& corpus) const {
-  require(corpus.train.size() > 0 || (steps == 0 && corpus.validation.size() > 0),
+std::pair<sg::dist::Dataset, sg::dist::Dataset> GptFlags::datasets(const Corpus& corpus) const {
+  const auto split =
+      static_cast<std::int64_t>((1 - val_fraction) * static_cast<double>(corpus.size()));
+  std::pair both(corpus.samples(0, split, context, model.vocab),
+                 corpus.samples(split, corpus.size(), context, model.vocab));
+  require(both.first.size() > 0 || (steps == 0 && both.second.size() > 0),
           "{} is too short: {} of its {} tokens are for training, and one sample at --context {} "
           "takes {}",
-          data.size() == 1 ? data[0] : "the data", corpus.train_tokens, corpus.tokens.numel(),
-          context, context + 1);
-  if (model.vocab >= Corpus::vocab) return;
-  const auto largest = sg::max(corpus.tokens).item<std::int64_t>();
-  require(largest < model.vocab, "the data has token {}, but the vocabulary of {} has only {} ids",
-          largest, init, model.vocab);
+          data.size() == 1 ? data[0] : "the data", split, corpus.size(), context, context + 1);
+  return both;
 }
 
 }  // namespace samples

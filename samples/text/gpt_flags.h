@@ -15,9 +15,11 @@ namespace samples {
 struct GptFlags {
   std::vector<std::string> data;
   std::string tokenizer = "bytes";
+  std::string data_format = "text";
   double val_fraction = 0.1;
   std::int64_t context = 64;
   bool context_given = false;
+  bool vocab_given = false;
   bool no_shuffle = false;
 
   GptConfig model;
@@ -40,8 +42,10 @@ struct GptFlags {
   /// Returns an exit status if the program should stop.
   std::optional<int> parse(int argc, char** argv);
   /// Completes `model` and `context`, from the `init` folder if there is one.
-  void resolve_model();
-  void check_against(const Corpus& corpus) const;
+  void resolve_model(const Tokenizer& chosen);
+  Tokenizer load_tokenizer() const;
+  /// For training and for validation.
+  std::pair<sg::dist::Dataset, sg::dist::Dataset> datasets(const Corpus& corpus) const;
 };
 
 }  // namespace samples

@@ -1,5 +1,7 @@
 #include "training/layout.h"
 
+#include <cmath>
+
 namespace samples {
 
 void Layout::add_to(CommandLine& flags) {
@@ -21,6 +23,8 @@ void Layout::add_to(CommandLine& flags) {
   flags.integer("--threads", threads, "Per rank; by default a fair share of the cores", 1, 1024);
   flags.choice("--precision", precision, "Of matrix products; master weights stay fp32",
                {"fp32", "bf16", "fp16"});
+  flags.real("--link-speed", link_speed, "Simulate a network with this many bytes per second", 1);
+  flags.real("--link-latency", link_latency, "And with this latency, in seconds", 0, 1e3);
   flags.toggle("--tf32", tf32, "Let fp32 products on a GPU round their operands to TF32");
   flags.real("--timeout", timeout, "Seconds that a collective waits for a rank", 1e-3);
 }
@@ -41,7 +45,11 @@ int Layout::run(const std::function<void(sg::dist::ProcessGroup&)>& body) const 
                 tf32 ? "--tf32" : "--backend nccl");
         if (on_gpu) sg::cuda::synchronize(chosen);  // throws the reason if there is none
         sg::cuda::set_allow_tf32(tf32);
+        if (link_speed > 0 || link_latency > 0)
+          world.configure({.simulated_link = sg::dist::Link{
+                               link_latency, link_speed > 0 ? link_speed : INFINITY}});
         body(world);
+        world.barrier();  // leaving would wait for a stalled rank without a limit
       },
       options);
 }
@@ -66,7 +74,8 @@ sg::dist::Mesh Layout::mesh_for(const sg::dist::ProcessGroup& world) const {
 
 sg::dist::FSDPOptions Layout::sharding() const {
   using enum sg::dist::ShardingStrategy;
-  return {.mixed_precision = {.param_dtype = dtype()},
+  // ZeRO-1 and ZeRO-2 keep the weights whole, so a 16-bit copy would only add to them.
+  return {.mixed_precision = {.param_dtype = strategy.starts_with("zero") ? sg::float32 : dtype()},
           .sharding_strategy = strategy == "zero1"   ? zero1
                                : strategy == "zero2" ? zero2
                                                      : full,

@@ -24,6 +24,8 @@ struct Layout {
   std::string schedule = "1f1b";
   double bucket_mb = 25;
   std::int64_t threads = 0;
+  double link_speed = 0;
+  double link_latency = 0;
   double timeout = 600;
 
   void add_to(CommandLine& flags);

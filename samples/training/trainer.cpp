@@ -5,6 +5,21 @@
 
 namespace samples {
 
+namespace {
+
+struct Heads {
+  std::int64_t count;
+
+  sg::StateDict state_dict() const { return {{"heads", sg::tensor(count)}}; }
+  void load_state_dict(const sg::StateDict& state) const {
+    const std::int64_t saved =
+        state.contains("heads") ? state.at("heads").item<std::int64_t>() : count;
+    require(saved == count, "its model has {} heads, not {}", saved, count);
+  }
+};
+
+}  // namespace
+
 void TrainingFlags::add_to(CommandLine& flags) {
   flags.section("Training");
   flags.integer("--batch", batch, "Samples per step, over all ranks and microbatches");
@@ -13,6 +28,8 @@ void TrainingFlags::add_to(CommandLine& flags) {
   flags.integer("--seed", seed, "Of the weights, the order of the data and dropout", 0,
                 std::numeric_limits<std::int64_t>::max());
   flags.text("--log", log, "Write a line of JSON per step");
+  flags.text("--trace", trace,
+             "Write a Chrome trace of all ranks, for Perfetto and shardgrad report");
   flags.integer("--workers", workers, "Threads per rank that fetch batches ahead", 0, 1024);
   flags.toggle("--balance", balance, "Give faster ranks more of each batch");
   layout.add_to(flags);
@@ -40,6 +57,11 @@ Trainer::Trainer(DistributedModel model, sg::optim::Optimizer& optimizer,
   require(!flags_.balance ||
               (flags_.layout.tp * flags_.layout.pp == 1 && flags_.layout.strategy != "dp"),
           "--balance cannot be combined with --tp, --pp or --strategy dp");
+  if (!flags_.trace.empty() && world_.rank() == 0) {
+    const std::filesystem::path path = std::filesystem::absolute(flags_.trace);
+    require(is_directory(path.parent_path()) && !is_directory(path),
+            "cannot write {}: it must be a file in a folder that exists", flags_.trace);
+  }
   if (!flags_.saving.save.empty()) {
     prepare_folder(flags_.saving.save);
     catch_stop_signals();
@@ -56,6 +78,8 @@ bool Trainer::fit(sg::dist::DataLoader& loader) {
   const SavingFlags& saving = flags_.saving;
   sg::dist::Checkpointer checkpoints(
       world_, {.keep = static_cast<int>(saving.keep), .compress = saving.compress});
+  const Heads heads{plan_.heads};
+  checkpoints.add("architecture", heads);
   checkpoints.add("model", model_.module());
   checkpoints.add("optimizer", optimizer_);
   checkpoints.add("schedule", schedule_);
@@ -67,14 +91,23 @@ bool Trainer::fit(sg::dist::DataLoader& loader) {
   const std::int64_t last =
       saving.stop_after > 0 ? std::min(saving.stop_after, plan_.steps) : plan_.steps;
   const auto done = [&] { return step_ >= last || interrupted_; };
+  if (done() && !saving.save.empty() && saving.save != saving.resume)
+    checkpoints.save(saving.save, step_);
+
+  std::optional<sg::dist::Trace> trace;
+  if (!flags_.trace.empty())
+    trace.emplace(
+        world_, sg::dist::TraceOptions{.title = flags_.layout.describe(world_), .device = device_});
   while (!done()) {
     for (const sg::dist::Batch& batch : loader) {
-      step(batch);
+      const double loss = step(batch);
+      if (trace) trace->end_step(step_, loss);
       if (!saving.save.empty() && (done() || (saving.every > 0 && step_ % saving.every == 0)))
         save(checkpoints, batch);
       if (done()) break;
     }
   }
+  if (trace) trace->save(flags_.trace);
   if (interrupted_ || step_ < plan_.steps)
     say(fmt::format("stopped after step {}{}", step_,
                     saving.save.empty() ? "" : "; continue with --resume " + saving.save));
@@ -118,7 +151,7 @@ sg::Tensor Trainer::compute_gradients(const sg::dist::Batch& batch) {
   return total / model_.data_group().size();
 }
 
-void Trainer::step(const sg::dist::Batch& batch) {
+double Trainer::step(const sg::dist::Batch& batch) {
   const auto started = std::chrono::steady_clock::now();
   ++step_;
   const sg::Tensor own_loss = compute_gradients(batch);
@@ -147,7 +180,7 @@ void Trainer::step(const sg::dist::Batch& batch) {
           "the gradient's norm is {} at step {}: training has diverged", norm, step_);
   interrupted_ = sums[2] > 0;
 
-  if (!reporter_) return;
+  if (!reporter_) return sums[0];
   const std::chrono::duration<double, std::milli> elapsed =
       std::chrono::steady_clock::now() - started;
   reporter_->step({.step = step_,
@@ -158,6 +191,7 @@ void Trainer::step(const sg::dist::Batch& batch) {
                    .items = static_cast<std::int64_t>(sums[1]),
                    .skipped = scaler_.skipped(),
                    .peak_bytes = sg::memory_stats(device_).peak_bytes});
+  return sums[0];
 }
 
 void Trainer::save(sg::dist::Checkpointer& checkpoints, const sg::dist::Batch& latest) {

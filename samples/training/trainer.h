@@ -22,6 +22,7 @@ struct TrainingFlags {
   bool recompute = false;
   bool balance = false;
   std::string log;
+  std::string trace;
 
   explicit TrainingFlags(std::int64_t default_batch) : batch(default_batch) {}
   void add_to(CommandLine& flags);
@@ -34,6 +35,8 @@ struct TrainingPlan {
   double clip = 0;
   /// What a target is called, for the speed display.
   std::string unit = "tokens";
+  /// No shape shows it, so a checkpoint keeps it.
+  std::int64_t heads = 0;
   sg::optim::Schedule schedule = [](std::int64_t /*update*/, double lr) { return lr; };
 };
 
@@ -54,8 +57,8 @@ class Trainer {
 
  private:
   void resume(sg::dist::Checkpointer& checkpoints);
-  /// One update from this rank's share of a global batch.
-  void step(const sg::dist::Batch& batch);
+  /// One update from this rank's share of a global batch. Returns the loss.
+  double step(const sg::dist::Batch& batch);
   /// This rank's part of the mean loss over the global batch.
   sg::Tensor compute_gradients(const sg::dist::Batch& batch);
   void save(sg::dist::Checkpointer& checkpoints, const sg::dist::Batch& latest);

@@ -177,6 +177,20 @@ TEST_F(Gpu, DataParallelBalancingAndResumingMatchTheCpu) {
   expect_same_run(read_log(folder / "log"), train(command), 1e-4);
 }
 
+TEST_F(Gpu, ATraceIsTimedOnTheCardAndMakesAReport) {
+  const TemporaryFolder folder;
+  train(small_model() +
+        words_of("--device cuda --ranks 2 --backend threads --strategy fsdp --steps 2 "
+                 "--val-fraction 0 --sample 0") +
+        Words{"--trace", folder / "trace"});
+  EXPECT_EQ(
+      run(program("shardgrad") + Words{"report", folder / "trace", "-o", folder / "page"}).status,
+      0);
+  EXPECT_THAT(read_file(folder / "page"),
+              testing::AllOf(testing::HasSubstr("<rect class=\"all_gather\""),
+                             testing::HasSubstr("<td>linear")));
+}
+
 TEST_F(Gpu, OneCardMatchesPyTorchInFloat16) { expect_parity(reference_run(), "fp16"); }
 
 TEST_F(Gpu, TwoProcessesMatchPyTorchThroughMpi) {

@@ -86,6 +86,15 @@ TEST(Faults, ARankThatLeavesIsNamedToSubGroupsAndReceivers) {
       fails_with([&] { on_ranks(3, receiving, 1000); }, {"rank 2: left", "recv of 2 float32"}));
 }
 
+TEST(Faults, AChainOfWaitsLeadsToTheRankAtFault) {
+  const auto job = [](ProcessGroup& world) {
+    if (world.rank() == 2) std::this_thread::sleep_for(std::chrono::seconds(2));
+    if (world.rank() == 1) std::this_thread::sleep_for(std::chrono::milliseconds(100));
+    if (world.rank() < 2) world.recv(sg::empty({1}), world.rank() + 1);
+  };
+  EXPECT_TRUE(fails_with([&] { on_ranks(3, job, 0.5); }, {"rank 2 did not reach"}));
+}
+
 TEST(Faults, ASendAndItsReceiveMustAgree) {
   const auto job = [](ProcessGroup& world) {
     world.rank() == 0 ? world.send(sg::ones({4}), 1) : world.recv(sg::empty({5}), 0);

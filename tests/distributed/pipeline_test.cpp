@@ -100,6 +100,41 @@ TEST(Pipeline, AStageHoldsItsBlocksAndAtMostAsManyMicrobatchesAsStages) {
   });
 }
 
+TEST(Pipeline, TakesAnUnusedParameterAndStepsUnderNoSync) {
+  struct WithSpare : Staged {
+    WithSpare() : Staged(2, width) { add_parameter("spare", sg::Shape{3}); }
+  };
+  const TemporaryFolder folder;
+  on_ranks(4, [&](ProcessGroup& world) {
+    const auto make = [] {
+      sg::manual_seed(1);
+      return sg::nn::make<WithSpare>();
+    };
+    const auto plain = make();
+    const dist::Mesh mesh(world, {{"pp", 2}, {"dp", 2}});
+    dist::Pipeline pipeline(mesh["pp"]);
+    const auto inner = make();
+    pipeline.partition(*inner,
+                       {.before = {"scale"}, .blocks = "blocks", .after = {"scale", "spare"}});
+    const dist::FSDP model(inner, mesh["dp"], {.sharding_strategy = dist::ShardingStrategy::zero1});
+    for (const int part : {0, 1}) {
+      const auto accumulating = model.no_sync(part == 0);
+      pipeline.step(model, 1, [&](std::int64_t, const Tensor& input) {
+        return model(pipeline.stage(), input.defined() ? input : microbatch(part));
+      });
+      plain(dist::Stage{}, microbatch(part)).backward();
+    }
+    expect_same_state(after_a_step(*model), after_a_step(*plain));
+
+    sg::optim::Adam optimizer(model.parameters());
+    optimizer.step();
+    EXPECT_FALSE(optimizer.state_dict().contains("state.1.step"));
+    dist::Checkpointer checkpoints(world);
+    checkpoints.add("optimizer", optimizer);
+    EXPECT_NO_THROW(checkpoints.save(folder.path(), 1));
+  });
+}
+
 TEST(Pipeline, RefusesWhatCannotBeCut) {
   on_ranks(3, [](ProcessGroup& world) {
     dist::Pipeline pipeline(world);

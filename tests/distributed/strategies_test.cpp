@@ -146,7 +146,7 @@ TEST(Strategies, RunTheirCollectivesWhenARankIgnoresEveryTarget) {
 }
 
 struct Crumbs : sg::nn::Module {
-  sg::Tensor forward(int factor) const { return (six.sum() + one.sum() + scalar) * factor; }
+  sg::Tensor forward() const { return six.sum() + one.sum() + scalar; }
 
   sg::Tensor& six = add_parameter("six", sg::ones({2, 3}));
   sg::Tensor& one = add_parameter("one", sg::ones({1}));
@@ -160,7 +160,7 @@ TEST(Strategies, DecayByGroupAndSaveTensorsSmallerThanTheWorld) {
       const auto model = wrap(strategy, sg::nn::make<Crumbs>(), world);
       sg::optim::AdamW optimizer({model->six, model->scalar}, {.lr = 0.1, .weight_decay = 0.1});
       optimizer.add_param_group({model->one}, {.lr = 0.1, .weight_decay = 0});
-      model(0).backward();
+      (model() * 0).backward();
       optimizer.step();
       dist::Checkpointer saving(world);
       saving.add("model", *model);

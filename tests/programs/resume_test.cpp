@@ -80,6 +80,8 @@ TEST_F(Resume, ADamagedCheckpointIsReportedAndRedone) {
   const Outcome outcome = run(model + saving);
   EXPECT_THAT(outcome.err, HasSubstr("step-4/shard-00000.safetensors is truncated"));
   EXPECT_THAT(outcome.out, HasSubstr("resuming after step 2"));
+  EXPECT_TRUE(exists(folder / "run/checkpoint-000001-step-2")) << "the damaged one is no fallback";
+  expect_one_error(model + saving + words_of("--heads 2"), "4 heads, not 2");
   expect_same_run(read_log(log), train(model), 0);
 }
 

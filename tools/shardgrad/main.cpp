@@ -16,6 +16,8 @@ struct Command {
 
 constexpr std::array commands{
     Command{"run", tools::run_command, "start a program on several ranks, with torchrun's flags"},
+    Command{"plan", tools::plan_command, "estimate each strategy's memory, traffic and step time"},
+    Command{"report", tools::report_command, "draw traces as one HTML page"},
     Command{"info", tools::info_command,
             "show the version, devices and back ends, and test a job's connections"},
 };

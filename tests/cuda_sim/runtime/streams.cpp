@@ -1,3 +1,5 @@
+#include <chrono>
+
 #include "cuda_sim/machine/streams.h"
 
 #include "cuda_sim/runtime/entry.h"
@@ -11,6 +13,8 @@ struct Event {
   /// The latest record. One that never happened counts as reached.
   Point point;
   int polls = 0;
+  bool timed = false;
+  std::chrono::steady_clock::time_point recorded_at;
 };
 using Events = Handles<Event>;
 
@@ -64,7 +68,8 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
   return runtime_call(__func__, [&] {
     require((flags & ~(cudaEventBlockingSync | cudaEventDisableTiming)) == 0, "unknown flags");
-    Events::create(event, {.device = current_device()});
+    Events::create(event,
+                   {.device = current_device(), .timed = (flags & cudaEventDisableTiming) == 0});
   });
 }
 
@@ -77,6 +82,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
             target->device);
     recorded.point = enqueue(target, {});
     recorded.polls = 0;
+    recorded.recorded_at = std::chrono::steady_clock::now();
   });
 }
 
@@ -92,6 +98,18 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
     // A copy, since another thread may record or destroy the event during the wait.
     const Point point = Events::find(event).point;
     synchronize(point);
+  });
+}
+
+/// Simulated work takes no time of its own, so this is the time between the two records.
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
+  return runtime_call(__func__, [&] {
+    const Event& first = Events::find(start);
+    const Event& second = Events::find(end);
+    require(first.timed && second.timed && first.device == second.device,
+            cudaErrorInvalidResourceHandle, "both events need timing, and one device");
+    *milliseconds =
+        std::chrono::duration<float, std::milli>(second.recorded_at - first.recorded_at).count();
   });
 }
 

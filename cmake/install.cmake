@@ -1,0 +1,25 @@
+# The library with its public headers and its CMake package, and an archive of them: `cpack`.
+
+include(GNUInstallDirs)
+include(CMakePackageConfigHelpers)
+
+install(TARGETS shardgrad EXPORT shardgrad INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+install(FILES ${PROJECT_BINARY_DIR}/include/shardgrad/shardgrad.h
+        DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/shardgrad)
+foreach(header IN LISTS SHARDGRAD_PUBLIC_HEADERS)
+  cmake_path(GET header PARENT_PATH folder)
+  install(FILES ${header} DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/shardgrad/${folder})
+endforeach()
+
+set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/shardgrad)
+install(EXPORT shardgrad NAMESPACE shardgrad:: FILE targets.cmake DESTINATION ${package_folder})
+configure_file(cmake/shardgrad-config.cmake.in package/shardgrad-config.cmake @ONLY)
+# Every release keeps working with what was written for an earlier one.
+write_basic_package_version_file(package/shardgrad-config-version.cmake COMPATIBILITY AnyNewerVersion)
+install(DIRECTORY ${PROJECT_BINARY_DIR}/package/ DESTINATION ${package_folder})
+install(FILES cmake/find.cmake DESTINATION ${package_folder})
+
+set(CPACK_GENERATOR TGZ)
+set(CPACK_SOURCE_GENERATOR "")
+set(CPACK_PACKAGE_DIRECTORY ${PROJECT_BINARY_DIR})
+include(CPack)

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+namespace shardgrad {
+namespace detail {
+
+class Recorder;
+
+/// Where the calling thread's spans go. Without a trace, a span costs one look at this.
+struct Tracing {
+  Recorder* recorder = nullptr;
+  int lane = 0;
+};
+inline thread_local Tracing tracing;
+
+}  // namespace detail
+
+/// A named span in the calling rank's trace, if one is running, until the end of the scope.
+class [[nodiscard]] TraceScope {
+ public:
+  /// `category` must be a literal.
+  explicit TraceScope(std::string_view name, const char* category = "user") {
+    if (detail::tracing.recorder != nullptr) begin(name, category);
+  }
+  TraceScope(const TraceScope&) = delete;
+  TraceScope& operator=(const TraceScope&) = delete;
+  ~TraceScope() { end(); }
+
+  /// Ends it early.
+  void end() noexcept {
+    if (open_ != nullptr) finish();
+  }
+
+ private:
+  struct Open;
+
+  void begin(std::string_view name, const char* category);
+  void finish() noexcept;
+
+  Open* open_ = nullptr;
+};
+
+}  // namespace shardgrad

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace samples {
+
+class BytePairs;
+
+/// Text to ids and back. By default each byte is its own id.
+class Tokenizer {
+ public:
+  /// GPT-2's byte-level BPE, from a model folder's vocab.json and merges.txt, or its
+  /// tokenizer.json.
+  static Tokenizer gpt2(const std::filesystem::path& folder);
+  static bool is_in(const std::filesystem::path& folder);
+
+  bool is_bytes() const { return pairs_ == nullptr; }
+  std::int64_t vocab() const;
+  /// `source` names the text in errors.
+  std::vector<std::int32_t> encode(const std::string& text, const std::string& source) const;
+  /// Safe to print: valid UTF-8 without control characters.
+  std::string decode(const std::vector<std::int64_t>& ids) const;
+  /// Puts the files that it came from into another folder.
+  void copy_files(const std::filesystem::path& folder) const;
+
+ private:
+  std::shared_ptr<const BytePairs> pairs_;
+  std::filesystem::path folder_;
+};
+
+}  // namespace samples

@@ -1,0 +1,81 @@
+#include "support/gpt_runs.h"
+
+namespace {
+
+using namespace support;
+using nlohmann::json;
+
+json plan(const std::string& flags) {
+  return json::parse(run(program("shardgrad") + words_of("plan --json " + flags)).out);
+}
+
+TEST(Plan, SevenBillionParametersOnEightRanks) {
+  const json plans = plan("--params 7e9 --ranks 8 --bytes-per-param 2,2,8 --memory 80e9");
+  EXPECT_EQ(plans["ddp"]["state_bytes"], 84e9);
+  EXPECT_EQ(plans["fsdp"]["state_bytes"], 10.5e9);
+  EXPECT_EQ(plans["ddp"]["fits"], false);
+  EXPECT_EQ(plans["fsdp"]["fits"], true);
+}
+
+TEST(Plan, AStepTakesTheLongerOfComputingAndSending) {
+  const auto seconds = [](const std::string& link) {
+    return plan("--params 1e9 --ranks 4096 --tokens 4096e3 --flops 6e12 --link-speed " +
+                link)["ddp"]["step_seconds"]
+        .get<double>();
+  };
+  EXPECT_NEAR(seconds("1e18"), 1, 1e-6);
+  EXPECT_NEAR(seconds("8e7"), 100, 0.5);
+}
+
+TEST(Plan, RefusesWhatItCannotRead) {
+  const Words command = program("shardgrad") + Words{"plan"};
+  expect_one_error(command, "--params");
+  expect_one_error(command + words_of("--params 1e9 --bytes-per-param 2,2"), "three numbers");
+  expect_one_error(command + words_of("--params 1e9 --ranks 6 --shard-size 4"),
+                   "4 does not divide the 6");
+}
+
+class PlanAgainstARun : public testing::TestWithParam<std::string> {};
+
+TEST_P(PlanAgainstARun, GetsStateAndTrafficWithinTwoPercentAndThePeakWithinFifteen) {
+  const std::string& strategy = GetParam();
+  for (const std::string run_flags : {"--batch 16 --context 32", "--batch 4 --context 8",
+                                      "--batch 32 --context 32 --recompute --accumulate 2",
+                                      "--batch 32 --context 32 --precision bf16"}) {
+    SCOPED_TRACE(run_flags);
+    const std::string flags = run_flags + " --layers 6 --width 64 --ranks 4" +
+                              (strategy == "hsdp" ? " --shard-size 2" : "");
+    const json planned = plan(flags)[strategy];
+    const TemporaryFolder folder;
+    const auto log =
+        train(on_text() +
+              words_of(flags + " --steps 2 --val-fraction 0 --sample 0 --strategy " + strategy) +
+              Words{"--trace", folder / "trace"});
+
+    double second_step = 0;
+    double sent = 0;
+    double state = 0;
+    for (const json trace = json::parse(read_file(folder / "trace"));
+         const json& event : trace["traceEvents"]) {
+      if (event["pid"] != 0) continue;
+      const json facts = event.value("args", json());
+      if (event["name"] == "step") second_step = event["ts"];
+      if (event.value("cat", "") == "communication" && event["ts"] > second_step)
+        sent += facts["bytes"].get<double>();
+      if (event["ph"] == "C")
+        state = facts["weights"].get<double>() + facts["gradients"].get<double>() +
+                facts["optimizer"].get<double>();
+    }
+    const double peak = std::ranges::max(log.back()["peak_bytes"].get<std::vector<double>>());
+    EXPECT_NEAR(planned["state_bytes"], state, 0.02 * state);
+    EXPECT_NEAR(planned["peak_bytes"], peak, 0.15 * peak);
+    if (strategy == "dp") continue;  // it copies between devices, which no group counts
+    EXPECT_NEAR(planned["sent_bytes"], sent, 0.02 * sent);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Plan, PlanAgainstARun,
+                         testing::Values("dp", "ddp", "zero1", "zero2", "fsdp", "hsdp"),
+                         [](const auto& info) { return info.param; });
+
+}  // namespace

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <array>
+#include <optional>
+#include <string>
+
+// The planner's formulas. docs/planning.md gives them with their assumptions.
+namespace tools {
+
+struct GptShape {
+  double layers;
+  double width;
+  double context;
+  double vocab;
+
+  double block() const { return 12 * width * width + 13 * width; }
+  /// The embeddings and the last norm.
+  double root() const { return (vocab + context + 2) * width; }
+  double parameters() const { return root() + layers * block(); }
+};
+
+struct Setup {
+  double parameters;
+  std::optional<GptShape> gpt;
+  double ranks;
+  double shard_size;                      ///< of hybrid sharding
+  std::array<double, 3> bytes_per_param;  ///< for weights, gradients and optimizer state
+  bool half;                              ///< products run in 16 bits over wider weights
+  double batch;                           ///< samples over all ranks
+  double tokens;                          ///< the same; 0 if unknown
+  double accumulate;
+  bool recompute;
+  double flops;       ///< per second and rank; 0 if unknown
+  double link_speed;  ///< in bytes per second; the same
+  double link_latency;
+};
+
+/// For the busiest rank.
+struct Estimate {
+  double state_bytes;
+  double sent_bytes;  ///< in a step
+  std::optional<double> peak_bytes;
+  std::optional<double> step_seconds;
+};
+
+Estimate estimate(const std::string& strategy, const Setup& setup);
+
+}  // namespace tools
