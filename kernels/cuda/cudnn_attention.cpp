@@ -94,7 +94,8 @@ std::unique_ptr<AttentionGraph> backward_graph(const CudnnTarget& target,
                                                const AttentionLayout& layout) {
   const Shape& query = layout.query.shape;
   constexpr std::int64_t tile = 64;
-  const std::int64_t scores = query[0] * query[1] * detail::round_up(query[2], tile) * detail::round_up(layout.key.shape[2], tile);
+  const std::int64_t scores = query[0] * query[1] * detail::round_up(query[2], tile) *
+                              detail::round_up(layout.key.shape[2], tile);
   if (scores * element_size(layout.dtype) <= largest_deterministic_workspace) {
     try {
       return AttentionGraph::make(target, layout, AttentionPass::deterministic_backward);

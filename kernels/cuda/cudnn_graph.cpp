@@ -183,7 +183,8 @@ class FrontEndGraph final : public AttentionGraph {
 CudnnTarget open_cudnn(detail::Gpu& gpu) {
   check_driver_knows(gpu);
   // For older ones, the front end's backward loads a second CUDA runtime, which can fail mid-step.
-  detail::check(api().cudnnGetVersion() > 91500, "cuDNN: 9.15.1 or later is needed, found {}", api().cudnnGetVersion());
+  detail::check(api().cudnnGetVersion() > 91500, "cuDNN: 9.15.1 or later is needed, found {}",
+                api().cudnnGetVersion());
   cudnnHandle_t handle = nullptr;
   check_cudnn(api().cudnnCreate(&handle), "cudnnCreate");
   check_cudnn(api().cudnnSetStream(handle, gpu.stream()), "cudnnSetStream");
