@@ -46,8 +46,7 @@ class [[nodiscard]] DetectAnomaly {
 };
 
 /// Matrix products and attention take their operands in `dtype`, and sum in float32. Ops that need
-/// the range (norms, softmax, losses, sums, exp, log and pow) return float32. With float32 it is
-/// off.
+/// the range (norms, softmax, losses, sums, exp, log and pow) return float32. float32 turns it off.
 class [[nodiscard]] Autocast {
  public:
   explicit Autocast(DType dtype);

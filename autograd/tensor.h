@@ -146,8 +146,7 @@ class Tensor {
   const Tensor& operator*=(const Operand& other) const { return mul_(other); }
   const Tensor& operator/=(const Operand& other) const { return div_(other); }
 
-  /// Assigning rebinds a variable. `x[0] = y` would do nothing, so it does not compile: use
-  /// `copy_`.
+  /// Assigning rebinds a variable. `x[0] = y` would do nothing, so it does not compile.
   Tensor& operator=(const Tensor&) & = default;
   Tensor& operator=(Tensor&&) & = default;
   Tensor(const Tensor&) = default;
@@ -184,8 +183,7 @@ std::ostream& operator<<(std::ostream& stream, const Tensor& tensor);
 
 namespace detail {
 
-/// Calls `visit` on each tensor in a value: itself, or those in its containers, tuples and
-/// optionals.
+/// Calls `visit` on each tensor in a value: itself, or those in containers, tuples and optionals.
 template <class T>
 void for_each_tensor(T& value, const auto& visit) {
   using Plain = std::remove_const_t<T>;

@@ -46,8 +46,7 @@ void TraceScope::finish() noexcept {
     open->span.end = open->span.lane == 0 ? open->recorder->now() : detail::Moment::now();
     open->span.memory = open->recorder->memory();
     open->recorder->add(std::move(open->span));
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): CUDA is broken, and will say
-                                     // so again
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): CUDA will say it again
   }
 }
 

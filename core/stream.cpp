@@ -1,8 +1,28 @@
 #include "shardgrad/core/stream.h"
 
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include "shardgrad/core/rank.h"
 
 namespace shardgrad::detail {
+namespace {
+
+/// When the calling thread wakes, it then gets a busy core at once, and not a time slice later.
+/// Linux before 6.12 ignores this.
+void prefer_short_time_slices() {
+  struct {  // the kernel's sched_attr, which glibc declares only from 2.41
+    std::uint32_t size, policy;
+    std::uint64_t flags;
+    std::uint32_t nice, priority;
+    std::uint64_t slice_ns, deadline, period;
+  } attributes{};
+  if (syscall(SYS_sched_getattr, 0, &attributes, sizeof attributes, 0) != 0) return;
+  attributes.slice_ns = 100'000;  // the shortest allowed
+  syscall(SYS_sched_setattr, 0, &attributes, 0);
+}
+
+}  // namespace
 
 bool Event::reached() const {
   return !reached_.valid() ||
@@ -16,6 +36,7 @@ void Event::wait() const {
 Stream::Stream()
     : worker_([this, owner = this_rank()] {
         this_rank() = owner;
+        prefer_short_time_slices();
         serve();
       }) {}
 

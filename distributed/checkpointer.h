@@ -13,7 +13,7 @@
 
 namespace shardgrad::dist {
 
-struct CheckpointOptions {
+struct CheckpointerOptions {
   /// How many of this run's checkpoints stay in a folder; 0 for all.
   int keep = 2;
   /// Losslessly, with zstd.
@@ -32,7 +32,7 @@ struct Resumed {
 /// reads what it needs, so a checkpoint loads under any layout. All ranks must see the same folder.
 class Checkpointer {
  public:
-  explicit Checkpointer(ProcessGroup world, CheckpointOptions options = {});
+  explicit Checkpointer(ProcessGroup world, CheckpointerOptions options = {});
 
   /// A module, optimizer, scheduler, scaler or loader, or anything else with `state_dict` and
   /// `load_state_dict`. It must outlive the calls below.
@@ -65,7 +65,7 @@ class Checkpointer {
   void load(const StateDict& state) const;
 
   ProcessGroup world_;
-  CheckpointOptions options_;
+  CheckpointerOptions options_;
   std::map<std::string, Part> parts_;
   std::string run_;
   std::vector<std::filesystem::path> damaged_;

@@ -65,8 +65,7 @@ bool is_peer_failure(const std::exception_ptr& failure) {
   }
 }
 
-/// `on_failure` runs while the exception is current, and before the communicator's stream is
-/// joined.
+/// `on_failure` runs while the exception is current, before the communicator's stream is joined.
 void run_rank(const Body& body, std::unique_ptr<Transport> transport, int threads,
               const JobSettings& settings, const std::function<void()>& on_failure) {
   const Scoped identity(this_rank(), RankIdentity{transport->rank(), transport->size()});

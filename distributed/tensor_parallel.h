@@ -27,8 +27,7 @@ using TensorPlan = std::vector<std::pair<std::string, TensorSplit>>;
 
 /// Divides the layers that the plan names among the group, whose ranks then all run the model on
 /// the same batch. Their parameters take the shape of this rank's part; `full_tensor()` and state
-/// dicts see the whole. Call it before `Pipeline`, `DDP` and `FSDP`, and before making an
-/// optimizer.
+/// dicts see the whole. Call it before `Pipeline`, `DDP` and `FSDP`, and before any optimizer.
 void parallelize(nn::Module& model, const ProcessGroup& group, const TensorPlan& plan);
 
 }  // namespace shardgrad::dist

@@ -107,7 +107,7 @@ struct GeluTanh {
 
   template <Real T>
   SHARDGRAD_INLINE static T gate(T x) {
-    return math::sigmoid(x * (T{linear} + T{cubic} * x * x));
+    return math::quick_sigmoid(x * (T{linear} + T{cubic} * x * x));
   }
   SHARDGRAD_INLINE auto operator()(Real auto x) const { return x * gate(x); }
   template <Real T>

@@ -65,11 +65,16 @@ SHARDGRAD_INLINE float log(float x) {
 
 template <std::floating_point T>
 SHARDGRAD_INLINE T sigmoid(T x) {
+  return 1 / (1 + exp(-x));
+}
+
+/// A few bits less exact on a GPU, where true division would make GELU slower than memory.
+template <std::floating_point T>
+SHARDGRAD_INLINE T quick_sigmoid(T x) {
 #ifdef __CUDA_ARCH__
-  // Exact division would make GELU slower than the memory that it reads.
   if constexpr (std::same_as<T, float>) return __fdividef(1, 1 + __expf(-x));
 #endif
-  return 1 / (1 + exp(-x));
+  return sigmoid(x);
 }
 
 SHARDGRAD_INLINE double tanh(double x) { return std::tanh(x); }

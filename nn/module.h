@@ -47,8 +47,7 @@ class Module {
 
   /// Parameters and buffers, whole. Sharded ones are gathered, so every rank must call this.
   StateDict state_dict() const;
-  /// The same without gathering. Each tensor has `local()`, and `full_tensor()` gathers just that
-  /// one.
+  /// The same without gathering. Each tensor has `local()`, and `full_tensor()` gathers it alone.
   StateDict sharded_state_dict() const;
   /// Changes nothing if it throws. Wrong shapes always throw; with `strict`, wrong names do too.
   IncompatibleKeys load_state_dict(const StateDict& state, bool strict = true);

@@ -4,8 +4,7 @@
 
 #include "shardgrad/autograd/tensor.h"
 
-// Sharded gradients are summed over the ranks, so every rank must call these, and gets the same
-// norm.
+// Sharded gradients are summed over the ranks, so every rank must call these, and all agree.
 namespace shardgrad::optim {
 
 /// The 2-norm of all the gradients together, as a float64 scalar.

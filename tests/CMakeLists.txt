@@ -92,14 +92,4 @@ if(SHARDGRAD_WITH_CUDA)
   endif()
 endif()
 
-# The README's example, cut out of the page. Guessing would give a loss of 0.69.
-file(READ ${PROJECT_SOURCE_DIR}/README.md readme)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/README.md)
-string(REGEX MATCH "```cpp\n([^`]*)```" example "${readme}")
-file(CONFIGURE OUTPUT readme_example.cpp CONTENT "${CMAKE_MATCH_1}" @ONLY)
-add_executable(readme_example ${CMAKE_CURRENT_BINARY_DIR}/readme_example.cpp)
-target_link_libraries(readme_example PRIVATE shardgrad)
-set_target_properties(readme_example PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
-add_test(NAME ReadmeExample.Learns COMMAND readme_example)
-set_tests_properties(ReadmeExample.Learns PROPERTIES
-  ENVIRONMENT SHARDGRAD_RANKS=3 PASS_REGULAR_EXPRESSION "^0\\.[012][0-9]*\n$" TIMEOUT 60)
+add_subdirectory(docs)

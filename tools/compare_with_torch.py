@@ -2,7 +2,7 @@
 """Measures this CPU's limits, runs bench and torch_bench.py in turns, and prints ratios.
 
     ./run bench --python ENV/bin/python
-    ./run bench --python ENV/bin/python --ranks 2 --strategy ddp fsdp --precision bf16 -- transformer
+    ./run bench --python ENV/bin/python --ranks 2 --strategy ddp fsdp -- transformer
 
 PyTorch's figure is the best of every interpreter given, eager and (with --compile) compiled.
 It gets tcmalloc where that is installed, which makes it faster.
@@ -85,14 +85,15 @@ def compare(
     def step_ms(runs: list[Any]) -> float:
         return float(statistics.median(run["step_ms"] for run in runs))
 
-    share = f"{1e3 * GFLOP[workload] * args.ranks / step_ms(ours) / peak:.0%}" if peak else "-"
-    row = f"| `{workload}` {precision} {strategy} | {step_ms(ours):.2f} | {share} | {ours[0]['peak_rss_mb']} |"
+    mine = step_ms(ours)
+    share = f"{1e3 * GFLOP[workload] * args.ranks / mine / peak:.0%}" if peak else "-"
+    row = f"| `{workload}` {precision} {strategy} | {mine:.2f} | {share} | {ours[0]['peak_rss_mb']}"
     if not peers:
-        return row + " - | - | - |"
+        return row + " | - | - | - |"
     best = min(theirs, key=step_ms)
     if ours[0]["parameters"] != best[0]["parameters"]:
         raise SystemExit(f"{workload}: the two models differ in their number of parameters")
-    return f"{row} {step_ms(best):.2f} | {best[0]['peak_rss_mb']} | {step_ms(best) / step_ms(ours):.2f} |"
+    return f"{row} | {step_ms(best):.2f} | {best[0]['peak_rss_mb']} | {step_ms(best) / mine:.2f} |"
 
 
 def main() -> None:

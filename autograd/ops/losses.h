@@ -18,9 +18,8 @@ struct CrossEntropyOptions {
 /// without that dimension, or probabilities, with it. The mean is over the targets that are not
 /// ignored; if there are none it is 0, where PyTorch gives NaN.
 Tensor cross_entropy(const Tensor& logits, const Tensor& targets, CrossEntropyOptions options = {});
-/// `cross_entropy` of the logits `linear(x, weight, bias)`, for `x` [..., features] and class
-/// indices
-/// [...]. On a GPU it keeps its speed for any number of classes, such as GPT-2's 50,257.
+/// `cross_entropy` of the logits `linear(x, weight, bias)`, for `x` [..., features] and targets
+/// that are class indices. On a GPU it keeps its speed for any number of classes, such as 50,257.
 Tensor linear_cross_entropy(const Tensor& x, const Tensor& weight, const Tensor& targets,
                             const Tensor& bias = {}, CrossEntropyOptions options = {});
 

@@ -31,8 +31,8 @@ kernels::Epilogue epilogue(Activation activation) {
   return activation == Activation::relu ? kernels::Epilogue::relu : kernels::Epilogue::gelu_tanh;
 }
 
-/// a b, where `b` is a matrix or both are equal batches; or with `transposed`, activation(a bᵀ +
-/// bias).
+/// a b, where `b` is a matrix or both are equal batches. With `transposed`, it is
+/// activation(a bᵀ + bias).
 Tensor product(const char* name, const Tensor& a, const Tensor& b, const Tensor& bias,
                bool transposed, Activation activation = Activation::none) {
   const DType dtype = lowered(a);

@@ -9,8 +9,7 @@ Tensor matmul(const Tensor& a, const Tensor& b);
 
 enum class Activation : std::uint8_t { none, relu, gelu_tanh };
 
-/// activation(x weightᵀ + bias), for `x` [..., in], `weight` [out, in] and an optional `bias`
-/// [out].
+/// activation(x weightᵀ + bias), for `x` [..., in], `weight` [out, in] and `bias` [out].
 Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias = {},
               Activation activation = Activation::none);
 

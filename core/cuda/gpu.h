@@ -84,8 +84,7 @@ class Gpu {
   virtual void copy_to(Gpu& other, std::span<const std::byte> source, std::byte* target) = 0;
 
   virtual void synchronize() = 0;
-  /// From any thread: the next synchronisation throws `message`, because results are not to be
-  /// trusted.
+  /// From any thread: the next synchronisation throws `message`, as results are in doubt.
   virtual void report_failure(const std::string& message) = 0;
 };
 

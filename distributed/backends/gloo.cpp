@@ -13,6 +13,7 @@
 #include <map>
 #include <thread>
 
+#include "shardgrad/core/stream.h"
 #include "shardgrad/distributed/launch/environment.h"
 
 namespace shardgrad::detail {
@@ -66,7 +67,8 @@ class GlooTransport : public Transport {
     gloo::transport::tcp::attr where;
     const char* interface = std::getenv("GLOO_SOCKET_IFNAME");
     (interface != nullptr ? where.iface : where.hostname) = interface != nullptr ? interface : host;
-    device_ = gloo::transport::tcp::CreateDevice(where);
+    // Gloo's own thread inherits the time slice of the one that starts it, such as a stream's.
+    Stream().submit([&] { device_ = gloo::transport::tcp::CreateDevice(where); }).wait();
     context_ = device_->createContext(rank(), size());
     context_->setTimeout(
         std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now() + 1s));

@@ -130,7 +130,7 @@ void verify_files(const fs::path& checkpoint, const Manifest& manifest, const Pr
 
 }  // namespace
 
-Checkpointer::Checkpointer(ProcessGroup world, CheckpointOptions options)
+Checkpointer::Checkpointer(ProcessGroup world, CheckpointerOptions options)
     : world_(std::move(world)),
       options_(options),
       run_(fmt::format("{:08x}{:08x}", std::random_device()(), std::random_device()())) {

@@ -70,8 +70,7 @@ struct Piece {
   std::vector<std::int64_t> block_ends;  // empty unless it is compressed
 };
 
-/// The latest block of each piece of the tensor being read, which the next run is likely to need
-/// too.
+/// The latest block of each piece of the tensor being read, which the next run is likely to need.
 struct LatestBlocks {
   struct Block {
     std::int64_t number = -1;

@@ -101,8 +101,7 @@ class Epoch {
     batch.samples = share.count;
     batch.step_ = derive_key(derive_key(options.seed, position_.epoch), requested_);
     batch.first_sample_ = share.or_filler().first;
-    // A dataset that augments its samples draws by their positions too, apart from the model's
-    // draws.
+    // A dataset that augments its samples draws by their positions too, apart from the model.
     Generator generator;
     generator.counters = Generator::current().counters;
     generator.enter_batch(BatchPosition{~batch.step_, batch.first_sample_, std::ssize(indices)});

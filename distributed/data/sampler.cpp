@@ -33,7 +33,7 @@ std::int64_t shuffled_index(std::int64_t position, std::int64_t size, std::uint6
 }  // namespace
 
 DistributedSampler::DistributedSampler(std::int64_t size, const ProcessGroup& group,
-                                       SamplerOptions options)
+                                       DistributedSamplerOptions options)
     : size_(size), options_(options), rank_(group.rank()), ranks_(group.size()) {
   check(size >= 0, "DistributedSampler: the size cannot be negative, got {}", size);
 }

@@ -7,7 +7,7 @@
 
 namespace shardgrad::dist {
 
-struct SamplerOptions {
+struct DistributedSamplerOptions {
   bool shuffle = true;
   std::uint64_t seed = 0;
   /// Drops the last few samples, so that all ranks get equally many.
@@ -18,7 +18,8 @@ struct SamplerOptions {
 /// one inside; use it directly to make batches yourself.
 class DistributedSampler {
  public:
-  DistributedSampler(std::int64_t size, const ProcessGroup& group, SamplerOptions options = {});
+  DistributedSampler(std::int64_t size, const ProcessGroup& group,
+                     DistributedSamplerOptions options = {});
 
   void set_epoch(std::int64_t epoch);
   /// This rank's samples: every Nth of the order. None is repeated to even out the ranks.
@@ -28,7 +29,7 @@ class DistributedSampler {
 
  private:
   std::int64_t size_;
-  SamplerOptions options_;
+  DistributedSamplerOptions options_;
   int rank_;
   int ranks_;
   std::int64_t epoch_ = 0;

@@ -136,8 +136,7 @@ void run(const Map& kernel) {
   for (const Operand& input : kernel.inputs) {
     widest = std::max(widest, input.array != nullptr ? input.array->dtype() : input.scalar.dtype());
   }
-  // Threads split at whole blocks, so the same elements fall in a loop's scalar tail however many
-  // run.
+  // Threads split at whole blocks, so their number does not change what falls in a scalar tail.
   const std::int64_t count = kernel.out.numel();
   with_compute_type(widest, [&]<class T>() {
     parallel_for(ceil_div(count, block), block, [&](std::int64_t begin, std::int64_t end) {

@@ -89,8 +89,7 @@ struct TileProduct {
   SHARDGRAD_INLINE std::int64_t strips(std::int64_t column) const {
     constexpr int width = Vectors * Lanes;
     for (; column + width <= columns; column += width) {
-      // Two patches of four rows keep both FMA units busy, where one of six and one of two would
-      // not.
+      // Two patches of four rows keep both FMA units busy; one of six and one of two would not.
       std::int64_t row = 0;
       for (; row + patch_rows <= rows && row + 8 != rows; row += patch_rows)
         patch<patch_rows, Vectors, Lanes>(row, column);

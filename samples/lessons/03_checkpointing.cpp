@@ -1,5 +1,4 @@
-// Gradient checkpointing: keep only a segment's input, and run it again when backward needs the
-// rest.
+// Gradient checkpointing: keep only a segment's input, and run it again for backward.
 
 #include "lesson.h"
 
@@ -51,8 +50,7 @@ int main() {
         run(64, [](const Segment& segment, const Tensor& x) { return segment(x); });
     show("keeping everything", plain);
 
-    // Memory is the segments' inputs plus one segment's insides, which is least near the square
-    // root.
+    // Memory is the segments' inputs plus one segment's insides: least near the square root.
     for (const std::int64_t length : {1, 2, 4, 8, 16, 32}) {
       const Result yours = run(length, recompute);
       show(fmt::format("segments of {}", length), yours);

@@ -23,8 +23,7 @@ Tensor layer(const Tensor& flat, const Tensor& x) {
   return sg::tanh(sg::linear(x, parts[0].view({width, width}), parts[1]));
 }
 
-// Exercise: ZeRO-2. The gathered weights stay, saved for backward; the gradient is scattered at
-// once.
+// Exercise: ZeRO-2. The gathered weights stay for backward; the gradient is scattered at once.
 Tensor zero_layer(const Tensor& shard, const Tensor& x, const ProcessGroup& world) {
   sg::autograd::Op op("gather", {shard});
   return layer(op.finish(gather(shard, world),

@@ -9,8 +9,7 @@ Tensor summed(const Tensor& x, const ProcessGroup& world) {
   return sum;
 }
 
-// Exercise: all ranks have `x`, and each uses it for its part. So its gradient is the sum of
-// theirs.
+// Exercise: all ranks have `x`, and each uses it for its part, so their gradients add up.
 Tensor enter(const Tensor& x, const ProcessGroup& world) {
   sg::autograd::Op op("enter", {x});
   return op.finish(

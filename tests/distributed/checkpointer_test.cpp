@@ -13,7 +13,7 @@ using sg::dist::ProcessGroup;
 using testing::HasSubstr;
 
 struct Training {
-  explicit Training(const ProcessGroup& world, sg::dist::CheckpointOptions options = {},
+  explicit Training(const ProcessGroup& world, sg::dist::CheckpointerOptions options = {},
                     std::int64_t width = 7, std::int64_t blocks = 3)
       : model(make_stack(blocks, width), world),
         optimizer(model.parameters()),
@@ -47,7 +47,7 @@ std::vector<std::string> names_in(const fs::path& folder) {
 
 class Checkpoints : public testing::Test {
  protected:
-  void save_steps(std::int64_t steps, sg::dist::CheckpointOptions options = {}) {
+  void save_steps(std::int64_t steps, sg::dist::CheckpointerOptions options = {}) {
     on_ranks(2, [&](ProcessGroup& world) {
       Training run(world, options);
       for (std::int64_t step = 1; step <= steps; ++step) run.step_and_save(folder.path(), step);

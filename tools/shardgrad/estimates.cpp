@@ -106,8 +106,7 @@ class Planner {
     const auto on_link = [&](double bytes) {
       return bytes > 0 ? bytes / setup_.link_speed + units * setup_.link_latency : 0;
     };
-    // Communication runs beside computation, but for the first unit's gather and the last one's
-    // reduction.
+    // Computation hides all communication but the first unit's gather and the last one's reduction.
     const double edge =
         setup_.gpt ? (setup_.gpt->root() + setup_.gpt->block()) / setup_.parameters : 1 / units;
     const auto pass = [&](double computing, double bytes) {

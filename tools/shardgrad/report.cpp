@@ -16,8 +16,9 @@ constexpr const char* head = R"(<!doctype html>
 <style>
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c1c1c; max-width: 1000px; margin: 1.5em auto; padding: 0 1em; overflow-wrap: anywhere }
 h1 { font-size: 1.5em } h2 { font-size: 1.2em; margin: 1.4em 0 .2em } h3 { font-size: .95em; margin: .7em 0 0 }
-table { border-collapse: collapse; width: 100% } th, td { padding: .25em .6em; border-bottom: 1px solid #ddd; text-align: right; overflow-wrap: normal }
-th:first-child, td:first-child { text-align: left; overflow-wrap: anywhere }
+table { border-collapse: collapse; width: 100% } th, td { padding: .25em .6em; border-bottom: 1px solid #ddd; text-align: right }
+td { white-space: nowrap } th { overflow-wrap: normal }
+th:first-child, td:first-child { text-align: left; white-space: normal; overflow-wrap: anywhere }
 p { margin: .2em 0; color: #555 } svg { width: 100% } text { font-size: 12px; fill: #555 } line { stroke: #e6e6e6 }
 rect, path { fill: var(--colour, #999) } polyline { fill: none; stroke: var(--colour); stroke-width: 2 }
 .key { margin-right: 1.1em; display: inline-block } .key::before { content: ""; display: inline-block; width: .8em; height: .8em; margin-right: .35em; background: var(--colour, #999) }

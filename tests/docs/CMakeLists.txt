@@ -1,0 +1,44 @@
+# Every C++ example of the manual is compiled: cut out as PAGE_N.inc for examples.cpp to include, or
+# else found word for word in one of the sources that the manual quotes.
+set(quoted kernels/functors.h autograd/ops/elementwise.cpp tests/ops/rows/elementwise.cpp)
+file(GLOB pages CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}
+  ${PROJECT_SOURCE_DIR}/README.md ${PROJECT_SOURCE_DIR}/docs/*.md ${PROJECT_SOURCE_DIR}/docs/*/*.md)
+
+set(compiled "")
+foreach(source IN LISTS quoted ITEMS tests/docs/examples.cpp)
+  file(READ ${PROJECT_SOURCE_DIR}/${source} text)
+  string(REGEX REPLACE "[ \n]+" " " text "${text}")
+  string(APPEND compiled "${text}")
+endforeach()
+
+foreach(page IN LISTS pages)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/${page})
+  file(READ ${PROJECT_SOURCE_DIR}/${page} text)
+  cmake_path(GET page STEM name)
+  set(number 0)
+  while(text MATCHES "```cpp\n([^`]*)```(.*)")
+    set(example "${CMAKE_MATCH_1}")
+    set(text "${CMAKE_MATCH_2}")
+    math(EXPR number "${number} + 1")
+    file(CONFIGURE OUTPUT ${name}_${number}.inc CONTENT "${example}" @ONLY)
+    string(REGEX REPLACE "[ \n]+" " " words " ${example}")
+    string(FIND "${compiled}" "${words}" quotation)
+    if(quotation EQUAL -1 AND NOT compiled MATCHES "${name}_${number}.inc" AND NOT page STREQUAL README.md)
+      message(SEND_ERROR "Example ${number} of ${page} is not compiled: see tests/docs/examples.cpp")
+    endif()
+  endwhile()
+endforeach()
+
+add_library(doc_examples OBJECT examples.cpp)
+target_include_directories(doc_examples PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+target_link_libraries(doc_examples PRIVATE shardgrad_headers)
+target_compile_options(doc_examples PRIVATE -O0)
+
+# The README's is a whole program. Guessing would give a loss of 0.69.
+configure_file(${CMAKE_CURRENT_BINARY_DIR}/README_1.inc readme_example.cpp COPYONLY)
+add_executable(readme_example ${CMAKE_CURRENT_BINARY_DIR}/readme_example.cpp)
+target_link_libraries(readme_example PRIVATE shardgrad)
+set_target_properties(readme_example PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+add_test(NAME ReadmeExample.Learns COMMAND readme_example)
+set_tests_properties(ReadmeExample.Learns PROPERTIES
+  ENVIRONMENT SHARDGRAD_RANKS=3 PASS_REGULAR_EXPRESSION "^0\\.[012][0-9]*\n$" TIMEOUT 60)
