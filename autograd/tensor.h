@@ -192,6 +192,7 @@ void for_each_tensor(T& value, const auto& visit) {
   } else if constexpr (requires { value.tensors(); }) {
     std::apply([&](auto&... parts) { (for_each_tensor(parts, visit), ...); }, value.tensors());
   } else if constexpr (requires {
+                         // NOLINTNEXTLINE(modernize-type-traits): _v would be a hard error
                          requires std::tuple_size<Plain>::value > 0;
                          std::get<0>(value);
                        }) {

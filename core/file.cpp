@@ -64,8 +64,12 @@ void sync_folder(const std::filesystem::path& folder) {
 
 AtomicFile::AtomicFile(std::filesystem::path path)
     : path_(std::move(path)),
-      draft_(fmt::format("{}.{:08x}.partial", path_.string(), std::random_device()())),
-      descriptor_(open(draft_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666)) {
+      draft_(fmt::format("{}.{:08x}.partial", path_.string(), std::random_device()())) {
+  // Renaming would replace a device or a pipe with a file.
+  std::error_code unknown;
+  check(!exists(path_, unknown) || is_regular_file(path_, unknown),
+        "cannot write {}: not a regular file", path_.string());
+  descriptor_ = open(draft_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
   check_call(descriptor_ >= 0, "write", path_);
 }
 

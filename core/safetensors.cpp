@@ -120,7 +120,9 @@ std::vector<const SafetensorsEntries::value_type*> sorted_by(const SafetensorsEn
                                                              Key key) {
   std::vector<const SafetensorsEntries::value_type*> order;
   for (const auto& entry : entries) order.push_back(&entry);
-  std::ranges::stable_sort(order, {}, [&](const auto* entry) { return key(entry->second); });
+  std::ranges::sort(order, {}, [&](const auto* entry) {
+    return std::pair(key(entry->second), std::string_view(entry->first));
+  });
   return order;
 }
 

@@ -61,7 +61,7 @@ class Checkpointer {
     std::function<void(const StateDict&)> load;
   };
 
-  void add_part(const std::string& name, Part part);
+  void add_part(const std::string& name, const Part& part);
   void load(const StateDict& state) const;
 
   ProcessGroup world_;

@@ -38,6 +38,7 @@ int main(int argc, char** argv) {
     const GptConfig config = hugging_face::read_config(folder, {});
     const bool gpt2 = kind.empty() ? Tokenizer::is_in(folder) : kind == "gpt2";
     const Tokenizer tokenizer = gpt2 ? Tokenizer::gpt2(folder) : Tokenizer();
+    tokenizer.check_fits(config.vocab);
     const DistributedModel model = layout.distribute<Gpt>(config, world);
     hugging_face::load_weights(folder, model.module<Gpt>());
 

@@ -21,7 +21,7 @@ void train(GptFlags flags, sg::dist::ProcessGroup& world) {
   flags.resolve_model(tokenizer);
   const Corpus corpus(flags.data, flags.data_format, tokenizer);
   const auto [training, validation] = flags.datasets(corpus);
-  if (!flags.export_to.empty() && world.rank() == 0) prepare_folder(flags.export_to);
+  if (world.rank() == 0) flags.prepare_run();
 
   sg::manual_seed(flags.training.seed);
   const DistributedModel model = flags.training.layout.distribute<Gpt>(flags.model, world);
@@ -45,9 +45,7 @@ void train(GptFlags flags, sg::dist::ProcessGroup& world) {
   trainer.finish(trainer.evaluate(validation, false));
   if (!flags.export_to.empty()) hugging_face::save(flags.export_to, gpt, tokenizer, world);
 
-  const bool can_decode =
-      flags.data_format == "text" || flags.data_format == "bytes" || !tokenizer.is_bytes();
-  if (flags.steps > 0 && flags.sample > 0 && can_decode) {
+  if (flags.steps > 0 && flags.sample > 0 && (flags.on_bytes() || !tokenizer.is_bytes())) {
     const auto text = generate(model, world, corpus.tokens(0, 1).to_vector<std::int64_t>(),
                                {.tokens = flags.sample,
                                 .context = flags.context,

@@ -98,7 +98,7 @@ Tensor compare(const char* name, functor::Any function, const Operand& a, const 
   return compute(name, function, boolean, rounded(a), rounded(b));
 }
 
-const Tensor& only_bool(const char* op, const Tensor& x) {
+Tensor only_bool(const char* op, const Tensor& x) {
   check(x.dtype() == boolean, "{}: needs a bool tensor, got {}", op, x.dtype());
   return x;
 }
@@ -172,7 +172,7 @@ Tensor div(const Operand& a, const Operand& b) {
 Tensor pow(const Operand& base, const Operand& exponent) {
   DType dtype = result_type({&base, &exponent});
   if (modes().autocast && element_size(dtype) == 2) dtype = float32;
-  const double fixed = exponent.scalar().value_or(0).as<double>();
+  const auto fixed = exponent.scalar().value_or(0).as<double>();
   check(is_floating_point(dtype) || fixed >= 0, "pow: integers cannot have the negative power {}",
         fixed);
   Op op("pow", {base.tensor(), exponent.tensor()});

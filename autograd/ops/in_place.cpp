@@ -50,7 +50,7 @@ const Tensor& become(const Tensor& self, const Tensor& result) {
     impl.requires_grad = true;
     ++impl.rewrites;
   }
-  return self;
+  return self;  // NOLINT(bugprone-return-const-ref-from-parameter): it is *this
 }
 
 /// self = function(self, other, rest...): in one pass, unless `out_of_place` must record it.
@@ -66,7 +66,7 @@ const Tensor& update(const char* op, const Tensor& self, const Operand& other, D
   const autograd::Op same_device(op, {self, source.tensor()});
   kernels::map(function, {array_of(self), kernel_operand(source), rest...}, array_of(self));
   array_of(self).storage().bump_version();
-  return self;
+  return self;  // NOLINT(bugprone-return-const-ref-from-parameter): it is *this
 }
 
 DType common_type(const Operand& a, const Operand& b) { return result_type({&a, &b}); }

@@ -41,7 +41,7 @@ Array rejoined(Backward& back, std::size_t count, const Shape& shape, const Shap
 /// Views that `cut(array, i)` makes of different elements. Backward cuts the gradient alike.
 template <class Cut>
 std::vector<Tensor> parts(const char* name, const Tensor& x, std::size_t count, bool cover_all,
-                          Cut cut) {
+                          const Cut& cut) {
   Op op(name, {x});
   std::vector<Tensor> views;
   views.reserve(count);

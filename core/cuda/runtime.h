@@ -72,6 +72,7 @@ class VendorLibrary {
 }  // namespace shardgrad::detail
 
 /// Declares a member, named and typed like the vendor's function, that points to it in `library`.
+// NOLINTBEGIN(bugprone-macro-parentheses)
 #define SHARDGRAD_VENDOR_FUNCTION(library, name) \
-  decltype(&::name) name =                       \
-      (library).function<decltype(::name)>(#name)  // NOLINT(bugprone-macro-parentheses)
+  decltype(&::name) name = (library).function<decltype(::name)>(#name)
+// NOLINTEND(bugprone-macro-parentheses)

@@ -140,9 +140,9 @@ Checkpointer::Checkpointer(ProcessGroup world, CheckpointerOptions options)
                          [rank](const StateDict& state) { load_random_state(state, rank); }};
 }
 
-void Checkpointer::add_part(const std::string& name, Part part) {
+void Checkpointer::add_part(const std::string& name, const Part& part) {
   check(!name.empty() && name.find_first_of(".#") == std::string::npos &&
-            parts_.try_emplace(name, std::move(part)).second,
+            parts_.try_emplace(name, part).second,
         "Checkpointer: the name '{}' is empty, is taken, or has '.' or '#'", name);
 }
 

@@ -72,19 +72,19 @@ std::shared_ptr<Communicator> Communicator::split(int color, int key) {
   const std::shared_ptr<Family> family = family_.lock();
   check(family != nullptr, "split: the job has ended");
   struct Wish {
-    int color, key, channel, world_rank;
+    int color, key, rank, channel;
   };
   const Array all({size(), std::int64_t{sizeof(Wish)}}, uint8, cpu);
   const std::span wishes(reinterpret_cast<Wish*>(all.bytes().data()), size());
-  wishes[rank_] = {color, key, family->next_channel, members_[rank_]};
+  wishes[rank_] = {color, key, rank_, family->next_channel};
   submit({Collective::all_gather, all.select(0, rank_), "splitting the group"},
          all.select(0, rank_), all)
       .wait();
 
-  std::ranges::stable_sort(wishes, {}, &Wish::key);
+  std::ranges::sort(wishes, {}, [](const Wish& wish) { return std::pair(wish.key, wish.rank); });
   std::vector<int> members;
   for (const Wish& wish : wishes) {
-    if (wish.color == color) members.push_back(wish.world_rank);
+    if (wish.color == color) members.push_back(members_[wish.rank]);
   }
   const int channel = std::ranges::max(wishes, {}, &Wish::channel).channel;
   family->next_channel = channel + channels_per_group;

@@ -50,7 +50,8 @@ void check_cublas(cublasStatus_t status, const char* call) {
 
 template <class T>
 void set(cublasLtMatmulDesc_t operation, cublasLtMatmulDescAttributes_t name, T value) {
-  check_cublas(api().cublasLtMatmulDescSetAttribute(operation, name, &value, sizeof(T)),
+  check_cublas(api().cublasLtMatmulDescSetAttribute(operation, name,
+                                                    static_cast<const void*>(&value), sizeof(T)),
                "cublasLtMatmulDescSetAttribute");
 }
 

@@ -59,7 +59,7 @@ void attempt(const char* what, const Step& step) {
 /// the real driver.
 void check_driver_knows(detail::Gpu& gpu) {
   const detail::VendorLibrary driver("libcuda.so.1", "cuPointerGetAttribute");
-  SHARDGRAD_VENDOR_FUNCTION(driver, cuPointerGetAttribute);
+  SHARDGRAD_VENDOR_FUNCTION(driver, cuPointerGetAttribute);  // NOLINT(*-identifier-naming)
   unsigned type = 0;
   const CUresult status = cuPointerGetAttribute(&type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
                                                 reinterpret_cast<CUdeviceptr>(gpu.index_fault()));

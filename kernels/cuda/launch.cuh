@@ -17,7 +17,7 @@ __device__ __forceinline__ std::byte* dynamic_shared_memory() {
   return reinterpret_cast<std::byte*>(block_memory);
 }
 #else
-std::byte* dynamic_shared_memory();
+std::byte* dynamic_shared_memory();  // NOLINT(*-redundant-declaration): the simulator defines it
 #endif
 
 }  // namespace shardgrad::cuda

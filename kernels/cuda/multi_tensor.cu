@@ -163,7 +163,7 @@ void run(Gpu& gpu, const SumOfSquares& kernel) {
   for (const Span& span : spans) blocks += chunks_of(span);
   if (blocks == 0) return;
   const Array by_block({1, blocks, 1}, float64, kernel.total.device());
-  double* next = by_block.data<double>();
+  auto* next = by_block.data<double>();
   for_each_table(spans, [&]<class T>(const Table<Span>& table, Grid grid) {
     enqueue(gpu, sum_squares<T>, grid, table, next);
     next += grid.blocks.x;

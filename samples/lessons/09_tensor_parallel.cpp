@@ -32,8 +32,8 @@ struct FeedForward : sg::nn::Module {
 
 struct SplitFeedForward {
   // Exercise: keep this rank's part of the hidden features. Weights are [outputs, inputs].
-  SplitFeedForward(const FeedForward& whole, const ProcessGroup& group)
-      : world(group), down_bias(whole.down->bias.detach()) {
+  SplitFeedForward(const FeedForward& whole, ProcessGroup group)
+      : world(std::move(group)), down_bias(whole.down->bias.detach()) {
     const auto own = [&](const Tensor& tensor, int dim) {
       return tensor.detach().chunk(world.size(), dim)[world.rank()].clone().requires_grad_();
     };

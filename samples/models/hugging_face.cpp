@@ -61,8 +61,19 @@ class StoredWeights {
       }
     }
     // The head is the embedding, and a folder may have either name or both.
-    if (auto head = entries_.extract("lm_head.weight"))
-      entries_.try_emplace("wte.weight", head.mapped());
+    if (auto head = entries_.extract("lm_head.weight");
+        head && !entries_.try_emplace("wte.weight", head.mapped()).second)
+      second_head_ = head.mapped();
+  }
+
+  void expect_tied_head() const {
+    if (!second_head_) return;
+    const auto& [file, key] = entries_.at("wte.weight");
+    const sg::Tensor embedding = file.read(key);
+    const sg::Tensor head = second_head_->first.read(second_head_->second);
+    require(head.shape() == embedding.shape() && all(head == embedding).item<bool>(),
+            "{}: lm_head.weight differs from {}, but only a tied head is supported",
+            folder_.string(), key);
   }
 
   void expect(const std::string& name, const sg::Shape& shape) const {
@@ -110,7 +121,9 @@ class StoredWeights {
   }
 
   fs::path folder_;
-  std::map<std::string, std::pair<sg::SafetensorsFile, std::string>> entries_;
+  using Entry = std::pair<sg::SafetensorsFile, std::string>;  // and its key there
+  std::map<std::string, Entry> entries_;
+  std::optional<Entry> second_head_;
 };
 
 /// Settings that would make it another model than ours. An absent one has the first value listed.
@@ -172,12 +185,24 @@ GptConfig read_config(const fs::path& folder, GptConfig config) {
 
 void load_weights(const fs::path& folder, const Gpt& model) {
   StoredWeights stored(folder);
+  stored.expect_tied_head();
   for (const Weight& weight : weights_of(model)) {
     sg::Shape shape = weight.parameter.full_shape();
     if (weight.transposed) std::swap(shape[0], shape[1]);
     sg::nn::init::copy_(weight.parameter, weight.flip(stored.take(weight.name, shape)));
   }
   stored.expect_all_taken();
+}
+
+void prepare_export(const fs::path& folder, bool on_bytes) {
+  require(!fs::exists(folder / "model.safetensors.index.json"),
+          "{} holds weights in several files, which would be taken for the new ones; export "
+          "to another folder",
+          folder.string());
+  require(!on_bytes || !Tokenizer::is_in(folder),
+          "{} holds a tokenizer, but this model is trained on bytes; export to another folder",
+          folder.string());
+  prepare_folder(folder);
 }
 
 void save(const fs::path& folder, const Gpt& model, const Tokenizer& tokenizer,
@@ -192,7 +217,8 @@ void save(const fs::path& folder, const Gpt& model, const Tokenizer& tokenizer,
   sg::save_safetensors(folder / "model.safetensors", tensors, {{"format", "pt"}});
 
   const GptConfig& config = model.config;
-  const Json end_of_text = config.vocab == 50257 ? Json(50256) : Json();
+  Json end_of_text = config.vocab == 50257 ? Json(50256) : Json();
+  if (const auto id = tokenizer.end_of_text()) end_of_text = *id;
   const Json json{{"model_type", "gpt2"},
                   {"architectures", {"GPT2LMHeadModel"}},
                   {"activation_function", "gelu_new"},

@@ -15,6 +15,9 @@ GptConfig read_config(const std::filesystem::path& folder, GptConfig config);
 /// One tensor at a time, so that no rank of a sharded model holds all of it.
 void load_weights(const std::filesystem::path& folder, const Gpt& model);
 
+/// Before training: refuses a folder whose files would contradict an export.
+void prepare_export(const std::filesystem::path& folder, bool on_bytes);
+
 /// Every rank must call it; rank 0 writes.
 void save(const std::filesystem::path& folder, const Gpt& model, const Tokenizer& tokenizer,
           const sg::dist::ProcessGroup& world);

@@ -1,6 +1,7 @@
 #include "text/corpus.h"
 
 #include <algorithm>
+#include <set>
 
 #include "text/files.h"
 
@@ -11,9 +12,12 @@ namespace fs = std::filesystem;
 
 std::vector<fs::path> files_below(const fs::path& folder) {
   std::vector<fs::path> files;
-  for (fs::recursive_directory_iterator entry(folder); entry != fs::recursive_directory_iterator();
-       ++entry) {
-    if (entry->path().filename().string().starts_with('.')) {
+  std::set<fs::path> entered{canonical(folder)};  // links may lead in circles
+  for (fs::recursive_directory_iterator entry(folder,
+                                              fs::directory_options::follow_directory_symlink);
+       entry != fs::recursive_directory_iterator(); ++entry) {
+    if (entry->path().filename().string().starts_with('.') ||
+        (entry->is_directory() && !entered.insert(canonical(entry->path())).second)) {
       entry.disable_recursion_pending();
     } else if (entry->is_regular_file()) {
       files.push_back(entry->path());

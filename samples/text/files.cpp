@@ -69,11 +69,32 @@ std::string read_text(const fs::path& path) {
   return text;
 }
 
+/// Python writes NaN and Infinity into JSON, which has neither. They become null.
+static std::string without_non_finite(std::string_view text) {
+  std::string plain;
+  bool quoted = false;
+  while (!text.empty()) {
+    std::size_t length = quoted && text[0] == '\\' ? 2 : 1;
+    for (const std::string_view word : {"NaN", "Infinity", "-Infinity"}) {
+      if (!quoted && text.starts_with(word)) length = word.size();
+    }
+    if (text[0] == '"') quoted = !quoted;
+    plain += length > 2 ? "null" : text.substr(0, length);
+    text.remove_prefix(std::min(length, text.size()));
+  }
+  return plain;
+}
+
 nlohmann::json read_json(const fs::path& path) {
-  const std::string text = read_text(path);
-  nlohmann::json json = nlohmann::json::parse(text, nullptr, false);
-  require(json.is_object(), "{} is not a JSON object{}", path.string(),
-          json.is_discarded() ? ": it is not valid JSON, or is cut short" : "");
+  nlohmann::json json;
+  try {
+    json = nlohmann::json::parse(without_non_finite(read_text(path)));
+  } catch (const nlohmann::json::exception& error) {
+    const std::string_view reason = error.what();
+    require(false, "{} is not valid JSON:{:.200}", path.string(),
+            reason.substr(reason.find(']') + 1));
+  }
+  require(json.is_object(), "{} is not a JSON object", path.string());
   // Copying and printing a value recurse.
   std::vector<const nlohmann::json*> level{&json};
   for (int depth = 0; !level.empty(); ++depth) {
@@ -88,6 +109,8 @@ nlohmann::json read_json(const fs::path& path) {
 }
 
 void replace_file(const fs::path& path, const std::string& contents) {
+  require(!exists(path) || is_regular_file(path), "cannot write {}: not a regular file",
+          path.string());
   const fs::path draft = path.string() + ".partial";
   std::ofstream file(draft, std::ios::binary);
   file << contents;

@@ -44,6 +44,7 @@ std::optional<int> GptFlags::parse(int argc, char** argv) {
   training.add_to(flags);
 
   const std::optional<int> status = flags.parse(argc, argv);
+  tokenizer_given = flags.given("--tokenizer");
   vocab_given = flags.given("--vocab");
   context_given = flags.given("--context");
   if (flags.given("--sample")) sample_seconds = 1e9;
@@ -55,6 +56,7 @@ Tokenizer GptFlags::load_tokenizer() const {
   require(!init.empty(),
           "--tokenizer gpt2 reads its files from the --init folder, and none was given");
   require(data_format != "bytes", "--data-format bytes needs --tokenizer bytes");
+  hugging_face::read_config(init, model);  // another architecture is the likelier fault
   return Tokenizer::gpt2(init);
 }
 
@@ -64,14 +66,27 @@ void GptFlags::resolve_model(const Tokenizer& chosen) {
   model.recompute = training.recompute;
   model.positions = context;
   if (!init.empty()) model = hugging_face::read_config(init, model);
-  require(chosen.is_bytes() || model.vocab >= chosen.vocab(),
-          "the tokenizer has {} ids, but the model of {} only {}", chosen.vocab(), init,
-          model.vocab);
+  chosen.check_fits(model.vocab);
   if (!context_given) context = std::min(context, model.positions);
   require(context <= model.positions, "--context {} is more than the {} positions of {}", context,
           model.positions, init);
   require(model.width % model.heads == 0, "{} heads do not divide the width {}", model.heads,
           model.width);
+}
+
+void GptFlags::prepare_run() const {
+  for (const std::string& output : {training.log, training.trace}) {
+    for (const std::string& input : data) {
+      std::error_code absent;
+      require(!std::filesystem::equivalent(input, output, absent),
+              "{} is training data, and would be overwritten", output);
+    }
+  }
+  if (!export_to.empty()) hugging_face::prepare_export(export_to, on_bytes());
+  if (!tokenizer_given && on_bytes() && !init.empty() && Tokenizer::is_in(init))
+    fmt::print(stderr, "warning: training on bytes; --tokenizer gpt2 would use that of {}\n", init);
+  if (min_lr > lr && steps > warmup)
+    fmt::print(stderr, "warning: the rate will rise from --lr {} to --min-lr {}\n", lr, min_lr);
 }
 
 std::pair<sg::dist::Dataset, sg::dist::Dataset> GptFlags::datasets(const Corpus& corpus) const {

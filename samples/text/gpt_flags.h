@@ -19,6 +19,7 @@ struct GptFlags {
   double val_fraction = 0.1;
   std::int64_t context = 64;
   bool context_given = false;
+  bool tokenizer_given = false;
   bool vocab_given = false;
   bool no_shuffle = false;
 
@@ -44,6 +45,11 @@ struct GptFlags {
   /// Completes `model` and `context`, from the `init` folder if there is one.
   void resolve_model(const Tokenizer& chosen);
   Tokenizer load_tokenizer() const;
+  bool on_bytes() const {
+    return tokenizer == "bytes" && (data_format == "text" || data_format == "bytes");
+  }
+  /// On one rank: checks where the results will go, and warns of likely slips.
+  void prepare_run() const;
   /// For training and for validation.
   std::pair<sg::dist::Dataset, sg::dist::Dataset> datasets(const Corpus& corpus) const;
 };

@@ -16,7 +16,7 @@ namespace {
 namespace fs = std::filesystem;
 using Json = nlohmann::json;
 
-constexpr std::string_view end_of_text = "<|endoftext|>";
+constexpr const char* end_marker = "<|endoftext|>";
 
 /// Calls `visit` on GPT-2's words. Space is spelt out, because PCRE2's \s also takes U+180E.
 void for_each_word(std::string_view text, std::size_t offset, const std::string& source,
@@ -76,6 +76,25 @@ BytePairs read_pairs(const fs::path& folder) {
   return {model.at("vocab").get<std::map<std::string, std::int64_t>>(), merges, path};
 }
 
+/// The end of a text, and what was added to the vocabulary later, such as a padding token.
+std::map<std::string, std::int32_t> read_specials(const fs::path& folder, const BytePairs& pairs) {
+  std::map<std::string, std::int32_t> specials;
+  if (fs::exists(folder / "tokenizer.json")) {
+    for (const Json& token : read_json(folder / "tokenizer.json").value("added_tokens", Json())) {
+      for (const char* rule : {"lstrip", "rstrip", "single_word"})
+        require(!token.value(rule, false), "{}: the added token {} has {}, which is not supported",
+                folder.string(), token.at("content").dump(), rule);
+      specials[token.at("content")] = token.at("id");
+    }
+  } else if (fs::exists(folder / "added_tokens.json")) {
+    read_json(folder / "added_tokens.json").get_to(specials);
+  }
+  if (const std::int32_t id = pairs.id_of(end_marker); id >= 0) specials[end_marker] = id;
+  for (const auto& [text, id] : specials)
+    require(!text.empty() && id >= 0, "{}: an added token is empty or negative", folder.string());
+  return specials;
+}
+
 }  // namespace
 
 bool Tokenizer::is_in(const fs::path& folder) {
@@ -89,6 +108,7 @@ Tokenizer Tokenizer::gpt2(const fs::path& folder) {
   tokenizer.folder_ = folder;
   try {
     tokenizer.pairs_ = std::make_shared<BytePairs>(read_pairs(folder));
+    tokenizer.specials_ = read_specials(folder, *tokenizer.pairs_);
   } catch (const Json::exception& error) {
     throw sg::Error(
         fmt::format("the tokenizer in {} is not GPT-2's kind: {}", folder.string(), error.what()));
@@ -96,7 +116,22 @@ Tokenizer Tokenizer::gpt2(const fs::path& folder) {
   return tokenizer;
 }
 
-std::int64_t Tokenizer::vocab() const { return is_bytes() ? 256 : pairs_->size(); }
+std::int64_t Tokenizer::vocab() const {
+  std::int64_t count = is_bytes() ? 256 : pairs_->size();
+  for (const auto& [text, id] : specials_) count = std::max(count, std::int64_t{id} + 1);
+  return count;
+}
+
+std::optional<std::int32_t> Tokenizer::end_of_text() const {
+  const auto found = specials_.find(end_marker);
+  return found == specials_.end() ? std::nullopt : std::optional(found->second);
+}
+
+void Tokenizer::check_fits(std::int64_t model_vocab) const {
+  require(is_bytes() || model_vocab >= vocab(),
+          "the tokenizer has {} ids, but the model of {} only {}", vocab(), folder_.string(),
+          model_vocab);
+}
 
 std::vector<std::int32_t> Tokenizer::encode(const std::string& text,
                                             const std::string& source) const {
@@ -105,29 +140,41 @@ std::vector<std::int32_t> Tokenizer::encode(const std::string& text,
     for (const unsigned char byte : text) ids.push_back(byte);
     return ids;
   }
-  const std::int32_t marker = pairs_->id_of(std::string(end_of_text));
+  std::map<std::size_t, std::pair<std::size_t, std::int32_t>> marks;  // length and id, by place
+  for (const auto& [mark, id] : specials_) {  // sorted, so the longer of two at one place wins
+    for (std::size_t at = text.find(mark); at != std::string::npos; at = text.find(mark, at + 1))
+      marks[at] = {mark.size(), id};
+  }
   std::unordered_map<std::string_view, std::vector<std::int32_t>> known;
   for (std::size_t at = 0; at < text.size();) {
-    const std::size_t end =
-        marker < 0 ? text.size() : std::min(text.find(end_of_text, at), text.size());
+    const auto mark = marks.lower_bound(at);
+    const std::size_t end = mark == marks.end() ? text.size() : mark->first;
     for_each_word(std::string_view(text).substr(at, end - at), at, source,
                   [&](std::string_view word) {
                     std::vector<std::int32_t>& own = known[word];
                     if (own.empty()) own = pairs_->encode(word);
                     ids.insert(ids.end(), own.begin(), own.end());
                   });
-    if (end < text.size()) ids.push_back(marker);
-    at = end + end_of_text.size();
+    if (mark == marks.end()) break;
+    ids.push_back(mark->second.second);
+    at = end + mark->second.first;
   }
   return ids;
 }
 
 std::string Tokenizer::decode(const std::vector<std::int64_t>& ids) const {
   std::string text;
-  for (const std::int64_t id : ids)
-    text += id >= vocab() ? "?"
-            : is_bytes()  ? std::string(1, static_cast<char>(id))
-                          : pairs_->bytes_of(id);
+  for (const std::int64_t id : ids) {
+    const auto special =
+        std::ranges::find_if(specials_, [&](const auto& one) { return one.second == id; });
+    if (special != specials_.end()) {
+      text += special->first;
+    } else if (is_bytes()) {
+      text += id < 256 ? static_cast<char>(id) : '?';
+    } else {
+      text += id < pairs_->size() ? pairs_->bytes_of(id) : "?";
+    }
+  }
   std::ranges::replace_if(
       text,
       [](unsigned char byte) {
@@ -142,7 +189,7 @@ std::string Tokenizer::decode(const std::vector<std::int64_t>& ids) const {
 void Tokenizer::copy_files(const fs::path& folder) const {
   if (is_bytes()) return;
   for (const char* name : {"vocab.json", "merges.txt", "tokenizer.json", "tokenizer_config.json",
-                           "special_tokens_map.json"}) {
+                           "special_tokens_map.json", "added_tokens.json"}) {
     if (fs::exists(folder_ / name)) replace_file(folder / name, read_text(folder_ / name));
   }
 }

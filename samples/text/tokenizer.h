@@ -2,7 +2,9 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -20,6 +22,9 @@ class Tokenizer {
 
   bool is_bytes() const { return pairs_ == nullptr; }
   std::int64_t vocab() const;
+  std::optional<std::int32_t> end_of_text() const;
+  /// Throws if it has more ids than a model. Bytes need only be those that occur.
+  void check_fits(std::int64_t model_vocab) const;
   /// `source` names the text in errors.
   std::vector<std::int32_t> encode(const std::string& text, const std::string& source) const;
   /// Safe to print: valid UTF-8 without control characters.
@@ -29,6 +34,7 @@ class Tokenizer {
 
  private:
   std::shared_ptr<const BytePairs> pairs_;
+  std::map<std::string, std::int32_t> specials_;  // never split or merged
   std::filesystem::path folder_;
 };
 

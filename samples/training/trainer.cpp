@@ -59,13 +59,11 @@ Trainer::Trainer(DistributedModel model, sg::optim::Optimizer& optimizer,
           "--balance cannot be combined with --tp, --pp or --strategy dp");
   if (!flags_.trace.empty() && world_.rank() == 0) {
     const std::filesystem::path path = std::filesystem::absolute(flags_.trace);
-    require(is_directory(path.parent_path()) && !is_directory(path),
+    require(is_directory(path.parent_path()) && (!exists(path) || is_regular_file(path)),
             "cannot write {}: it must be a file in a folder that exists", flags_.trace);
   }
-  if (!flags_.saving.save.empty()) {
-    prepare_folder(flags_.saving.save);
-    catch_stop_signals();
-  }
+  if (!flags_.saving.save.empty()) prepare_folder(flags_.saving.save);
+  if (!flags_.saving.save.empty() || !flags_.trace.empty()) catch_stop_signals();
   if (world_.rank() == 0)
     reporter_.emplace(plan_.steps, plan_.unit, flags_.log, world_.backend() == "mpi");
   std::int64_t parameters = 0;
@@ -116,9 +114,9 @@ bool Trainer::fit(sg::dist::DataLoader& loader) {
 
 void Trainer::resume(sg::dist::Checkpointer& checkpoints) {
   // The state comes from the checkpoint, but rates and decays from the flags.
-  std::vector<std::map<std::string, double>> settings;
-  for (std::size_t i = 0; i < optimizer_.group_count(); ++i)
-    settings.push_back(optimizer_.param_group(i).settings);
+  std::vector<std::map<std::string, double>> settings(optimizer_.group_count());
+  for (std::size_t i = 0; i < settings.size(); ++i)
+    settings[i] = optimizer_.param_group(i).settings;
   sg::StateDict schedule = schedule_.state_dict();
 
   const sg::dist::Resumed resumed = checkpoints.resume(flags_.saving.resume);
@@ -142,7 +140,7 @@ sg::Tensor Trainer::compute_gradients(const sg::dist::Batch& batch) {
   model_.step(flags_.accumulate, [&](std::int64_t part, const sg::Tensor& received) {
     const auto [inputs, targets, weight] = batch.microbatch(part, flags_.accumulate);
     const sg::Autocast precision(flags_.layout.dtype());
-    const sg::Tensor output = model_.stage(received, inputs.to(device_), targets.to(device_));
+    sg::Tensor output = model_.stage(received, inputs.to(device_), targets.to(device_));
     if (!model_.has_loss()) return output;
     const sg::Tensor loss = output * weight;
     if (model_.reports_loss()) total += loss.detach();

@@ -32,6 +32,7 @@ function(cuda_sim_kernels target)
     set(wrapper ${CMAKE_CURRENT_BINARY_DIR}/${target}_kernels/${name}.cpp)
     file(CONFIGURE OUTPUT ${wrapper} CONTENT
       "#include \"cuda_sim/kernels/prelude.h\"\n#include \"${file}\"\n")
+    configure_file(${CMAKE_CURRENT_FUNCTION_LIST_DIR}/.clang-tidy ${target}_kernels/.clang-tidy COPYONLY)
     target_sources(${target} PRIVATE ${wrapper})
     set_source_files_properties(${wrapper} TARGET_DIRECTORY ${target}
       PROPERTIES COMPILE_OPTIONS "${options}")

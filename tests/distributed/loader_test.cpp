@@ -17,7 +17,7 @@ sg::dist::Dataset numbers(std::int64_t count) {
 
 Indices one_pass(DataLoader& loader) {
   Indices seen;
-  for (auto [inputs, targets, weight] : loader) {
+  for (const auto& [inputs, targets, weight] : loader) {
     EXPECT_TRUE(identical(targets, inputs * 10));
     for (const std::int64_t index : inputs.to_vector<std::int64_t>()) seen.push_back(index);
   }
@@ -76,7 +76,7 @@ TEST(DataLoader, RandomNumbersFollowTheSampleInsideTheLoopAndTheRankOutside) {
     on_ranks(ranks, [&](ProcessGroup& world) {
       sg::manual_seed(5);
       const sg::Tensor noise = sg::zeros({10, 3});
-      for (auto [indices, targets, weight] :
+      for (const auto& [indices, targets, weight] :
            DataLoader(numbers(10), world, {.global_batch = 5, .shuffle = true})) {
         noise += sg::scatter_add(sg::zeros({10, 3}), 0, indices.unsqueeze(1).expand({-1, 3}),
                                  sg::randn({indices.size(0), 3}));

@@ -61,6 +61,8 @@ TEST_F(Rendezvous, LetsARankThatHungUpJoinAgain) {
   EXPECT_TRUE(fails_with([&] { meet(1, 3, "theirs"); }, {"another job"}));
   std::future<Fields> again = start(1);
   EXPECT_EQ(meet(2)[1], "127.0.0.1 12");
+  EXPECT_EQ(host.get()[1], "127.0.0.1 10");
+  EXPECT_EQ(again.get()[0], "127.0.0.1 01");
 }
 
 TEST_F(Rendezvous, NamesWhoDidNotCome) {

@@ -1,5 +1,8 @@
 // Text and model folders as they really come.
 
+#include <fmt/core.h>
+#include <sys/stat.h>
+
 #include "support/gpt_runs.h"
 
 namespace {
@@ -68,12 +71,37 @@ TEST_F(Files, ACorpusLargerThanMemoryTrains) {
   EXPECT_LT(log[5]["loss"], log[0]["loss"]);
 }
 
+TEST_F(Files, LinkedFoldersAreReadOnce) {
+  const std::string text = read_file(fixture("gpt2/text.txt"));
+  const std::vector<json> expected = train_on(text);
+  const TemporaryFolder links;
+  std::filesystem::create_directory_symlink(folder.path(), links / "texts");
+  std::filesystem::create_directory_symlink(links.path(), folder / "back");
+  Words command = small_model() + words_of("--steps 3 --no-shuffle");
+  command[2] = links.path();
+  expect_same_run(train(command), expected, 0);
+}
+
+TEST_F(Files, ResultsReplaceNeitherTheDataNorAPipe) {
+  Words command = small_model();
+  command[2] = folder / "data";
+  write_file(command[2], read_file(fixture("gpt2/text.txt")));
+  for (const char* flag : {"--log", "--trace"})
+    expect_one_error(command + Words{flag, command[2]}, "would be overwritten");
+  ASSERT_EQ(mkfifo((folder / "pipe").c_str(), 0600), 0);
+  expect_one_error(command + Words{"--trace", folder / "pipe"}, "it must be a file");
+  EXPECT_THROW(sg::save_safetensors(folder / "pipe", {}), sg::Error);
+  EXPECT_TRUE(is_fifo(folder / "pipe"));
+}
+
 class ModelFolder : public testing::Test {
  protected:
   ModelFolder() {
     config["unknown"] = {1, 2};
-    std::string text = "\xEF\xBB\xBF";
-    for (const char letter : config.dump(2))
+    std::string text =
+        "\xEF\xBB\xBF"
+        R"({"python": [-Infinity, NaN, "\"NaN"],)";
+    for (const char letter : config.dump(2).substr(1))
       text += letter == '\n' ? "\r\n" : std::string(1, letter);
     write_file(folder / "config.json", text);
   }
@@ -116,6 +144,29 @@ TEST_F(ModelFolder, LoadsWithoutThePrefixWithOldMasksAndWithEitherNameOfTheHead)
     sg::save_safetensors(folder / "model.safetensors", bare);
     EXPECT_NEAR(validation_loss(), expected, 1e-5);
   }
+}
+
+TEST_F(ModelFolder, AHeadOfItsOwnIsRefused) {
+  weights["lm_head.weight"] = weights["transformer.wte.weight"] * 2;
+  sg::save_safetensors(folder / "model.safetensors", weights);
+  expect_one_error(reference_run() + Words{"--init", folder.path()}, "lm_head.weight differs");
+}
+
+TEST_F(ModelFolder, AnExportMustNotContradictWhatTheFolderHolds) {
+  const Words command = small_model() + Words{"--export", folder.path()};
+  write_tokenizer();
+  expect_one_error(command, "holds a tokenizer");
+  write_file(folder / "model.safetensors.index.json", "{}");
+  expect_one_error(command, "in several files");
+}
+
+TEST_F(ModelFolder, AddedTokensAreNeverSplit) {
+  write_tokenizer();
+  write_file(folder / "added_tokens.json", R"({"[P]": 257, "[P]x": 258})");
+  EXPECT_EQ(generate(words_of("--prompt a[P][P]x[P --tokens 0 --ids")).out, "97 257 258 91 80\n");
+  EXPECT_EQ(generate(words_of("--prompt a[P]x --tokens 0")).out, "a[P]x\n");
+  write_file(folder / "added_tokens.json", R"({"[P]": 99999})");
+  EXPECT_THAT(generate({}).err, HasSubstr("the tokenizer has 100000 ids"));
 }
 
 TEST_F(ModelFolder, LoadsSixteenBitWeightsFromSeveralFiles) {

@@ -85,6 +85,21 @@ TEST_F(Report, KeepsNamesAsTextInABrowser) {
                                         Not(HasSubstr("<img"))));
 }
 
+TEST_F(Report, RefusesATraceWithoutAWholeStep) {
+  on_ranks(1, [&](sg::dist::ProcessGroup& world) {
+    sg::dist::Trace cut_short(world, {.max_spans = 2});
+    for (int i = 0; i < 5; ++i) const sg::TraceScope span("work");
+    cut_short.end_step(1, 0);
+    cut_short.save(trace);
+  });
+  expect_one_error(program("shardgrad") + Words{"report", trace, "-o", page}, "no whole step");
+}
+
+TEST_F(Report, DoesNotPassOffDataParallelAsSendingNothing) {
+  train(small_model() + words_of("--ranks 2 --strategy dp --trace") + Words{trace});
+  EXPECT_THAT(report({trace}), HasSubstr("<td>not counted</td>"));
+}
+
 TEST_F(Report, RefusesWhatIsNotATrace) {
   const Words command = program("shardgrad") + Words{"report", trace, "-o", page};
   expect_one_error(command, "No such file");

@@ -132,6 +132,9 @@ int plan_command(int argc, char** argv) {
         {"step_seconds", cost.step_seconds ? Json(*cost.step_seconds) : Json()},
         {"fits", memory > 0 ? Json(cost.peak_bytes.value_or(cost.state_bytes) <= memory) : Json()}};
   }
+  if (by_dimensions && !as_json)
+    fmt::print("{} layers of width {}, context {}, vocabulary {}, batch {}\n", layers, width,
+               context, vocab, setup.batch);
   as_json ? fmt::print("{}\n", plans.dump(2)) : print_table(plans, setup);
   return 0;
 }

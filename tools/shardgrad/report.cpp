@@ -59,6 +59,10 @@ const RankSummary& fullest(const TraceSummary& trace) {
   return *std::ranges::max_element(trace.ranks, {}, &RankSummary::peak_bytes);
 }
 
+std::string sent(const TraceSummary& trace, const RankSummary& rank) {
+  return trace.has_replicas ? "not counted" : bytes_text(rank.bytes_sent);
+}
+
 std::string verdict(const TraceSummary& trace) {
   const std::optional<std::int64_t> late = trace.straggler();
   if (!late) return "No rank holds the others up.";
@@ -80,9 +84,8 @@ std::string overview(const Traces& traces) {
     }
     html +=
         row({trace.title, milliseconds(trace.mean_step), bytes_text(fullest(trace).peak_bytes()),
-             bytes_text(
-                 std::ranges::max_element(trace.ranks, {}, &RankSummary::bytes_sent)->bytes_sent),
-             percent(exposed, communicating)});
+             sent(trace, *std::ranges::max_element(trace.ranks, {}, &RankSummary::bytes_sent)),
+             trace.has_replicas ? "all" : percent(exposed, communicating)});
   }
   return html +
          "</table><p>Memory and bytes are those of the busiest rank. Communication is exposed "
@@ -119,7 +122,7 @@ std::string tables(const Traces& traces) {
     html += fmt::format("<h3>{}</h3><p>{}</p><table>", escaped(trace.title), verdict(trace)) +
             row({"per step", "sent", "communicating", "waiting", "others wait for it"}, "th");
     for (const RankSummary& rank : trace.ranks)
-      html += row({fmt::format("rank {}", rank.rank), bytes_text(rank.bytes_sent),
+      html += row({fmt::format("rank {}", rank.rank), sent(trace, rank),
                    milliseconds(rank.communicating), milliseconds(rank.exposed),
                    milliseconds(rank.holding_up)});
     html += "</table>\n";

@@ -34,6 +34,7 @@ struct RankEvents {
   std::vector<Span> compute;
   std::vector<Span> communication;
   std::vector<MemorySample> memory;
+  bool has_replicas = false;
 };
 
 std::map<std::int64_t, RankEvents> events_by_rank(const Json& trace) {
@@ -57,13 +58,15 @@ std::map<std::int64_t, RankEvents> events_by_rank(const Json& trace) {
       rank.communication.push_back(std::move(span));
     } else if (event.at("tid") == 0) {
       rank.compute.push_back(std::move(span));
+    } else {
+      rank.has_replicas = true;
     }
   }
   for (auto& [number, rank] : ranks) {
     std::ranges::sort(rank.compute, {},
                       [](const Span& span) { return std::pair(span.start, -span.end); });
     std::ranges::sort(rank.communication, {}, &Span::start);
-    std::ranges::stable_sort(rank.memory, {}, &MemorySample::time);
+    std::ranges::sort(rank.memory, {}, &MemorySample::time);
   }
   return ranks;
 }
@@ -93,7 +96,8 @@ std::vector<std::pair<std::int64_t, Interval>> detailed_steps(
     for (const Interval& part : parts) widen(whole, part);
   }
   if (steps.size() > 1) steps.erase(steps.begin());
-  if (steps.empty() && all.length() > 0) steps.emplace_back(0, all);
+  if (steps.empty() && all.length() > 0 && ranks.begin()->second.steps.empty())
+    steps.emplace_back(0, all);
   return steps;
 }
 
@@ -219,7 +223,8 @@ TraceSummary summarise(const Json& trace, const std::string& source) {
           facts["version"].dump());
   const std::map<std::int64_t, RankEvents> ranks = events_by_rank(trace);
   const auto steps = detailed_steps(ranks);
-  require(!steps.empty(), "{} has no events", source);
+  require(!steps.empty(),
+          "{} has no whole step: it is empty, or a step has more spans than a trace keeps", source);
 
   auto by_length = steps;
   std::ranges::sort(by_length, {}, [](const auto& step) { return step.second.length(); });
@@ -228,6 +233,7 @@ TraceSummary summarise(const Json& trace, const std::string& source) {
   const auto count = static_cast<double>(steps.back().first - steps.front().first + 1);
   TraceSummary summary{facts.at("title"), typical.first, typical.second.length(),
                        window.length() / count};
+  summary.has_replicas = ranks.begin()->second.has_replicas;
   if (summary.title.empty()) summary.title = source;
 
   std::map<std::string, double> op_costs;

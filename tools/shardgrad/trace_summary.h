@@ -51,6 +51,7 @@ struct TraceSummary {
   std::int64_t drawn_step = 0;
   double drawn_length = 0;
   double mean_step = 0;
+  bool has_replicas = false;  ///< DataParallel's, whose copies no group counts
   std::vector<RankSummary> ranks;
   std::vector<std::pair<double, double>> losses;  ///< by step
   std::vector<std::pair<double, std::string>>

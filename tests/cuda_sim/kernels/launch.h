@@ -27,6 +27,7 @@ struct KernelCall {
   template <class T>
   void describe(const T& argument) {
     static_assert(std::is_trivially_destructible_v<T>, "a kernel's arguments are copied as bytes");
+    // NOLINTNEXTLINE(bugprone-sizeof-expression): an argument may be a pointer
     parameter_bytes = (parameter_bytes + alignof(T) - 1) / alignof(T) * alignof(T) + sizeof(T);
     if constexpr (std::is_convertible_v<T, const void*> && std::is_pointer_v<T>) {
       pointers.push_back(argument);

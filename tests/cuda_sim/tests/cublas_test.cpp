@@ -26,7 +26,9 @@ class Matmul : public testing::Test {
 
   template <class T>
   void set(cublasLtMatmulDescAttributes_t attribute, T value) {
-    EXPECT_EQ(cublasLtMatmulDescSetAttribute(description, attribute, &value, sizeof(T)), 0);
+    EXPECT_EQ(cublasLtMatmulDescSetAttribute(description, attribute,
+                                             static_cast<const void*>(&value), sizeof(T)),
+              0);
   }
   template <class T>
   void set(cublasLtMatmulPreferenceAttributes_t attribute, T value) {

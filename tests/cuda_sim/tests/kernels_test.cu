@@ -42,7 +42,7 @@ TEST(Kernels, EveryThreadRunsOnce) {
 __global__ void __launch_bounds__(1024)
     block_sum(float* __restrict__ sums, const __grid_constant__ bool barrier) {
   __shared__ float partial[32];
-  float sum = static_cast<float>(threadIdx.x + blockIdx.x);
+  auto sum = static_cast<float>(threadIdx.x + blockIdx.x);
 #pragma unroll
   for (int distance = 16; distance > 0; distance /= 2) {
     sum += __shfl_xor_sync(whole_warp, sum, distance);
@@ -102,7 +102,7 @@ __global__ void exit_before_barrier() {
 }
 
 __global__ void two_barriers() {
-  if (threadIdx.x < 32) {
+  if (threadIdx.x < 32) {  // NOLINT(bugprone-branch-clone): that is the fault
     __syncthreads();
   } else {
     __syncthreads();
