@@ -6,6 +6,7 @@
 
 #include <gloo/common/error.h>
 #include <gloo/transport/tcp/device.h>
+#include <sched.h>
 
 #include <algorithm>
 #include <condition_variable>
@@ -67,8 +68,14 @@ class GlooTransport : public Transport {
     gloo::transport::tcp::attr where;
     const char* interface = std::getenv("GLOO_SOCKET_IFNAME");
     (interface != nullptr ? where.iface : where.hostname) = interface != nullptr ? interface : host;
-    // Gloo's own thread inherits the time slice of the one that starts it, such as a stream's.
-    Stream().submit([&] { device_ = gloo::transport::tcp::CreateDevice(where); }).wait();
+    // Gloo's thread inherits a stream's short time slice from here. It spins while a connection is
+    // locked, so as a batch thread it does not wake up on the core of the one that holds the lock.
+    const auto start_thread = [&] {
+      const sched_param no_priority{};
+      sched_setscheduler(0, SCHED_BATCH, &no_priority);
+      device_ = gloo::transport::tcp::CreateDevice(where);
+    };
+    Stream().submit(start_thread).wait();
     context_ = device_->createContext(rank(), size());
     context_->setTimeout(
         std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now() + 1s));
