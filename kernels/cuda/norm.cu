@@ -35,8 +35,10 @@ struct Forward {
   bool centred;
 };
 
+// Left to choose (0), ptxas aims at two resident blocks on sm_80, and double spills.
 template <class T, int Width>
-__global__ void __launch_bounds__(row_block_size) normalise(const Forward job, T eps, T* stats) {
+__global__ void __launch_bounds__(row_block_size, std::is_same_v<T, double> ? 1 : 0)
+    normalise(const Forward job, T eps, T* stats) {
   using Values = Pack<T, Width>;
   const std::int64_t n = job.n;
   for (std::int64_t row = blockIdx.x; row < job.rows; row += gridDim.x) {
