@@ -97,7 +97,9 @@ def main() -> int:
         ours = our_loss(launcher, folder, args.text, *layout, *schedule, "--val-fraction", fraction)
         passed &= check(f"fine-tuning lowers the loss: {before:.4f} to {ours:.4f}", ours < before)
         theirs = their_loss(scratch, ids, fraction)
-        passed &= check(f"transformers on the export: {theirs:.4f}", abs(ours / theirs - 1) < 5e-3)
+        passed &= check(f"transformers on the export: {theirs:.5f}", abs(ours / theirs - 1) < 5e-3)
+        ours = our_loss([], scratch, args.text, "--steps", 0, "--val-fraction", fraction)
+        passed &= check(f"ours on it, in fp32 too: {ours:.5f}", abs(ours - theirs) < 1e-3)
         passed &= check(
             "the exported tokenizer",
             AutoTokenizer.from_pretrained(scratch).encode(MIXED) == tokenizer.encode(MIXED),
