@@ -7,6 +7,10 @@
 #include "shardgrad/kernels/cuda/cudnn_graph.h"
 #include "support/checks.h"
 
+#ifdef SHARDGRAD_ASAN
+#include <sanitizer/lsan_interface.h>
+#endif
+
 namespace {
 
 using namespace sg::kernels::cuda;
@@ -45,6 +49,10 @@ AttentionLayout packed(const sg::Shape& shape, sg::DType dtype = sg::bfloat16) {
 }
 
 std::string refusal(const CudnnTarget& card, const AttentionLayout& layout, AttentionPass pass) {
+#ifdef SHARDGRAD_ASAN
+  // cuDNN loads and unloads a library that leaves its C++ runtime's exception pool behind.
+  const __lsan::ScopedDisabler ignore_leaks;
+#endif
   try {
     // cuDNN's checks want the driver's library. The toolkit's stub of it will do.
     if (dlopen("libcuda.so.1", RTLD_NOW) == nullptr)
