@@ -14,6 +14,9 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 
 # Options structs are filled with designated initialisers, which leave fields out on purpose.
 set(warnings -Wall -Wextra -Wpedantic -Wno-missing-field-initializers)
+if(CMAKE_CXX_COMPILER_ID MATCHES Clang)
+  list(APPEND warnings -Wno-pass-failed)  # one "omp simd" loop serves types that do not vectorise
+endif()
 if(SHARDGRAD_WERROR)
   list(APPEND warnings -Werror)
   add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings>")
