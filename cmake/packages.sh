@@ -1,7 +1,7 @@
 # What the build needs, by Debian's and Ubuntu's names, and how to install it. Sourced by scripts.
 
 build_packages=(
-  g++ cmake ninja-build
+  g++ cmake make ninja-build
   libdnnl-dev libfmt-dev nlohmann-json3-dev libcli11-dev zlib1g-dev libzstd-dev libpcre2-dev
   libopenmpi-dev openmpi-bin libgloo-dev
   libgtest-dev libgmock-dev libbenchmark-dev iproute2

@@ -59,7 +59,7 @@ endforeach()
 
 if(SHARDGRAD_BUILD_PROGRAMS AND NOT SHARDGRAD_SANITIZE)
   add_test(NAME Installed.BuildsTheStarterProject COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/installed.sh
-    ${PROJECT_BINARY_DIR} ${CMAKE_CXX_COMPILER})
+    ${PROJECT_BINARY_DIR} ${CMAKE_CXX_COMPILER} ${CMAKE_GENERATOR})
 endif()
 
 # The simulator: the same host objects, and the same .cu files compiled for the CPU.
