@@ -5,6 +5,7 @@ project(shardgrad VERSION 0.1.0 LANGUAGES CXX
 option(SHARDGRAD_BUILD_PROGRAMS "Build the samples and tools" ${PROJECT_IS_TOP_LEVEL})
 option(SHARDGRAD_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(SHARDGRAD_WERROR "Treat compiler warnings as errors" OFF)
+option(SHARDGRAD_UNITY "Compile neighbouring source files together, which is quicker" ON)
 set(SHARDGRAD_MPI AUTO CACHE STRING "The MPI back end: ON, OFF, or AUTO to use it if found")
 set(SHARDGRAD_GLOO AUTO CACHE STRING "The Gloo back end: ON, OFF, or AUTO to use it if found")
 set(SHARDGRAD_CUDA AUTO CACHE STRING "The CUDA back end: ON, OFF, or AUTO to use it if found")

@@ -73,7 +73,7 @@ class Pass {
     if (grad.shape() != port.shape) return kernels::sum_into(grad, sink(edge));
     if (grad.dtype() == port.dtype && grad.device() == port.device) {
       state(edge).reached = true;
-      if (goes_straight_to_leaf(edge)) return add_to_leaf(*edge.node, std::move(grad));
+      if (goes_straight_to_leaf(edge)) return edge.node->leaf->add(port, std::move(grad));
       if (!pending(edge).sum.defined()) {
         pending(edge).sum = std::move(grad);
         return;
@@ -158,17 +158,6 @@ class Pass {
     }
   }
 
-  static void add_to_leaf(const Node& node, Array grad) {
-    Leaf& leaf = *node.leaf;
-    if (!leaf.grad.defined() && !leaf.destination.defined() && grad.sole_owner() &&
-        grad.is_contiguous()) {
-      leaf.grad = std::move(grad);
-      leaf.grad.storage().classify(MemoryKind::gradients);
-    } else {
-      kernels::write(grad, leaf.sink(node.outputs[0]));
-    }
-  }
-
   static void run_hooks(const Port& port, Array& grad) {
     if (!grad.defined()) return;
     port.hooks.for_each([&](const auto& hook) {
@@ -190,7 +179,7 @@ class Pass {
     Array& sum = pending(edge).sum;
     run_hooks(port_of(edge), sum);
     if (capturing_) return;
-    if (sum.defined()) add_to_leaf(*edge.node, std::exchange(sum, {}));
+    if (sum.defined()) edge.node->leaf->add(port_of(edge), std::exchange(sum, {}));
     edge.node->leaf->after_accumulation.for_each([](const auto& hook) {
       const TraceScope span("post-accumulation hook", "hook");
       hook();

@@ -36,15 +36,6 @@ Tensor Saved::unpack(const std::string& op) const {
   return unpack_ ? unpack_() : wrap(array_);
 }
 
-kernels::Sink Leaf::sink(const Port& port) {
-  const bool accumulate = grad.defined();
-  if (!accumulate)
-    grad = destination.defined() ? destination : Array(port.shape, port.dtype, port.device);
-  grad.storage().bump_version();
-  if (!destination.defined()) grad.storage().classify(MemoryKind::gradients);
-  return {grad, accumulate};
-}
-
 Node::~Node() {
   // Each node owns the one before it, so plain destruction would recurse once per op. The first
   // destructor on the stack takes over what the others own, and lets go of it in a loop.

@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "shardgrad/autograd/leaf.h"
 #include "shardgrad/autograd/op.h"
-#include "shardgrad/kernels/kernels.h"
 
 // The graph. A node points to the nodes that made its inputs, and saves arrays and never tensors,
 // so there are no cycles.
@@ -45,15 +45,6 @@ class Saved {
   std::function<Tensor()> unpack_;
   std::weak_ptr<Storage> storage_;
   std::uint64_t version_ = 0;
-};
-
-/// Where the gradients of a tensor that no op made end up.
-struct Leaf {
-  Array grad;
-  Array destination;
-  HookList<void()> after_accumulation;
-
-  kernels::Sink sink(const Port& port);
 };
 
 struct Node {

@@ -6,6 +6,7 @@ include(CMakePackageConfigHelpers)
 install(TARGETS shardgrad EXPORT shardgrad INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(FILES ${PROJECT_BINARY_DIR}/include/shardgrad/shardgrad.h
         DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/shardgrad)
+install(DIRECTORY ${short_root}/ DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 foreach(header IN LISTS SHARDGRAD_PUBLIC_HEADERS)
   cmake_path(GET header PARENT_PATH folder)
   install(FILES ${header} DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/shardgrad/${folder})

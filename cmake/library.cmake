@@ -2,32 +2,40 @@
 set(SHARDGRAD_FOLDERS core kernels autograd nn optim distributed)
 
 # What users can include. Every other header is internal.
-set(SHARDGRAD_PUBLIC_HEADERS
+file(GLOB SHARDGRAD_PUBLIC_HEADERS CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}
+  autograd/*.h autograd/ops/*.h nn/*.h optim/*.h distributed/training/*.h)
+list(REMOVE_ITEM SHARDGRAD_PUBLIC_HEADERS
+  autograd/anomaly.h autograd/leaf.h autograd/node.h autograd/placement.h autograd/split_layer.h
+  autograd/tensor_impl.h autograd/ops/support.h optim/gradients.h optim/state_reader.h)
+list(PREPEND SHARDGRAD_PUBLIC_HEADERS
   core/cuda.h core/device.h core/dtype.h core/error.h core/memory.h core/scalar.h core/scoped.h
   core/shape.h core/trace.h
   kernels/threads.h
-  autograd/checkpoint.h autograd/dot.h autograd/engine.h autograd/gradcheck.h autograd/hooks.h
-  autograd/modes.h autograd/op.h autograd/serialize.h autograd/tensor.h
-  autograd/ops/attention.h autograd/ops/composite.h autograd/ops/creation.h
-  autograd/ops/elementwise.h autograd/ops/indexing.h autograd/ops/losses.h
-  autograd/ops/normalization.h autograd/ops/products.h autograd/ops/random.h
-  autograd/ops/reductions.h
-  nn/containers.h nn/init.h nn/layers.h nn/module.h nn/stateless.h nn/transformer.h
-  optim/adam.h optim/clip.h optim/grad_scaler.h optim/optimizer.h optim/schedule.h optim/sgd.h
-  distributed/checkpointer.h distributed/data/dataset.h distributed/data/loader.h
-  distributed/data/sampler.h distributed/data_parallel.h distributed/ddp.h
-  distributed/differentiable.h distributed/fsdp.h distributed/mesh.h distributed/parallel.h
-  distributed/pipeline.h distributed/process_group.h distributed/run.h
-  distributed/tensor_parallel.h distributed/trace.h)
+  distributed/data/dataset.h distributed/data/loader.h distributed/data/sampler.h)
+
+# These are public too, and can also be included without their folder: "shardgrad/distributed/ddp.h".
+set(SHARDGRAD_SHORT_HEADERS
+  groups/differentiable.h groups/mesh.h groups/process_group.h
+  launching/run.h
+  strategies/data_parallel/data_parallel.h strategies/ddp.h strategies/fsdp/fsdp.h
+  strategies/parallel.h strategies/pipeline/pipeline.h strategies/tensor_parallel/tensor_parallel.h
+  state/checkpointer.h state/trace.h)
 
 # Includes read "shardgrad/core/shape.h" in the source tree, as they do once installed.
 set(include_root ${PROJECT_BINARY_DIR}/include)
+set(short_root ${PROJECT_BINARY_DIR}/short_include)
 file(MAKE_DIRECTORY ${include_root}/shardgrad)
 set(sources "")
 foreach(folder IN LISTS SHARDGRAD_FOLDERS)
   file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${folder} ${include_root}/shardgrad/${folder} SYMBOLIC)
   file(GLOB_RECURSE folder_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/${folder}/*.cpp)
   list(APPEND sources ${folder_sources})
+endforeach()
+foreach(header IN LISTS SHARDGRAD_SHORT_HEADERS)
+  list(APPEND SHARDGRAD_PUBLIC_HEADERS distributed/${header})
+  cmake_path(GET header FILENAME name)
+  file(CONFIGURE OUTPUT ${short_root}/shardgrad/distributed/${name} CONTENT
+       "#pragma once\n\n#include \"shardgrad/distributed/${header}\"\n")
 endforeach()
 
 list(TRANSFORM SHARDGRAD_PUBLIC_HEADERS REPLACE "(.+)" "#include \"shardgrad/\\1\"\n"
@@ -38,11 +46,12 @@ file(CONFIGURE OUTPUT ${include_root}/shardgrad/shardgrad.h CONTENT
 
 add_library(shardgrad_headers INTERFACE)
 target_compile_features(shardgrad_headers INTERFACE cxx_std_20)
-target_include_directories(shardgrad_headers INTERFACE $<BUILD_INTERFACE:${include_root}>)
+target_include_directories(shardgrad_headers INTERFACE
+  $<BUILD_INTERFACE:${include_root}> $<BUILD_INTERFACE:${short_root}>)
 
 # All host code. The simulator in tests/ links the same objects to kernels of its own making.
 if(NOT SHARDGRAD_WITH_CUDA)
-  list(FILTER sources EXCLUDE REGEX "/(core|kernels|distributed)/cuda/[^/]+$")
+  list(FILTER sources EXCLUDE REGEX "/(core|kernels|groups)/cuda/[^/]+$")
 endif()
 add_library(shardgrad_host OBJECT ${sources})
 set(SHARDGRAD_LINKED fmt::fmt shardgrad::dnnl shardgrad::zstd ZLIB::ZLIB OpenMP::OpenMP_CXX
@@ -57,7 +66,8 @@ if(gloo IN_LIST SHARDGRAD_BACKENDS)
 endif()
 target_link_libraries(shardgrad_host
   PUBLIC shardgrad_headers PRIVATE ${SHARDGRAD_LINKED} nlohmann_json::nlohmann_json)
-shardgrad_precompile(shardgrad_host <fmt/format.h> <algorithm> <chrono> <cmath> <filesystem>
+shardgrad_unify(shardgrad_host)
+shardgrad_precompile(shardgrad_host <fmt/core.h> <algorithm> <chrono> <cmath> <filesystem>
   <functional> <future> <map> <memory> <optional> <set> <span> <thread> <variant> <vector>)
 
 add_library(shardgrad STATIC $<TARGET_OBJECTS:shardgrad_host>)

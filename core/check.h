@@ -5,7 +5,9 @@
 #endif
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <concepts>
+#include <string>
 #include <utility>
 
 #include "shardgrad/core/device.h"
@@ -33,7 +35,9 @@ void check(bool holds, fmt::format_string<const Values&...> text, const Values&.
 struct ToStringFormatter {
   static constexpr auto parse(fmt::format_parse_context& context) { return context.begin(); }
   static auto format(const auto& value, fmt::format_context& context) {
-    return fmt::format_to(context.out(), "{}", to_string(value));
+    // fmt::format_to would cost each source file that gets here seconds of compiling.
+    const std::string text = to_string(value);
+    return std::copy(text.begin(), text.end(), context.out());
   }
 };
 

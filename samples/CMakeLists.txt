@@ -8,6 +8,7 @@ target_include_directories(sample_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(sample_support
   PUBLIC shardgrad_headers fmt::fmt nlohmann_json::nlohmann_json
   PRIVATE CLI11::CLI11 ZLIB::ZLIB shardgrad::pcre2-8)
+shardgrad_unify(sample_support)
 shardgrad_precompile(sample_support <shardgrad/shardgrad.h> <fmt/core.h> <chrono> <fstream>)
 
 foreach(program train_gpt train_mlp train_transformer generate)

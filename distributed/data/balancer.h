@@ -2,8 +2,8 @@
 
 #include <vector>
 
-#include "shardgrad/distributed/comm/communicator.h"
 #include "shardgrad/distributed/data/share.h"
+#include "shardgrad/distributed/groups/communicator.h"
 
 namespace shardgrad::detail {
 

@@ -8,7 +8,7 @@
 
 #include "shardgrad/autograd/serialize.h"
 #include "shardgrad/distributed/data/dataset.h"
-#include "shardgrad/distributed/process_group.h"
+#include "shardgrad/distributed/groups/process_group.h"
 
 namespace shardgrad::detail {
 class LoaderState;

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "shardgrad/distributed/process_group.h"
+#include "shardgrad/distributed/groups/process_group.h"
 
 namespace shardgrad::dist {
 

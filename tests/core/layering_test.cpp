@@ -11,8 +11,18 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::array<std::string_view, 6> layers{"core", "kernels", "autograd",
-                                                 "nn",   "optim",   "distributed"};
+constexpr std::array layers{"core/",
+                            "kernels/",
+                            "autograd/",
+                            "nn/",
+                            "optim/",
+                            "distributed/transport/",
+                            "distributed/groups/",
+                            "distributed/launching/",
+                            "distributed/data/",
+                            "distributed/strategies/",
+                            "distributed/state/",
+                            "distributed/training/"};
 constexpr std::string_view own_prefix = "\"shardgrad/";
 
 /// What follows each `#include`, with its quotes or angle brackets.
@@ -32,19 +42,26 @@ fs::path path_in_project(const std::string& include) {
   return include.substr(own_prefix.size(), include.size() - own_prefix.size() - 1);
 }
 
+/// Past the end for a file outside every layer.
+std::size_t layer_of(const fs::path& file) {
+  const std::string path = file.lexically_normal();
+  return std::ranges::find_if(layers, [&](const char* layer) { return path.starts_with(layer); }) -
+         layers.begin();
+}
+
 TEST(Layering, AFolderIncludesOnlyItselfAndThoseBeforeIt) {
+  const fs::path root = SHARDGRAD_SOURCE_DIR;
   int checked = 0;
-  for (const auto* layer = layers.begin(); layer != layers.end(); ++layer) {
-    for (const auto& file :
-         fs::recursive_directory_iterator(fs::path(SHARDGRAD_SOURCE_DIR) / *layer)) {
+  for (const char* folder : {"core", "kernels", "autograd", "nn", "optim", "distributed"}) {
+    for (const auto& file : fs::recursive_directory_iterator(root / folder)) {
       if (!file.is_regular_file()) continue;
+      const std::size_t layer = layer_of(file.path().lexically_relative(root));
+      EXPECT_LT(layer, layers.size()) << file << " is in no layer";
       for (const std::string& include : includes_of(file)) {
         if (include.starts_with('<') && !include.starts_with("<shardgrad/")) continue;
         ++checked;
         ASSERT_TRUE(include.starts_with(own_prefix)) << file << " includes " << include;
-        const std::string folder = *path_in_project(include).lexically_normal().begin();
-        EXPECT_TRUE(std::find(layers.begin(), layer + 1, folder) <= layer)
-            << file << " includes " << include;
+        EXPECT_LE(layer_of(path_in_project(include)), layer) << file << " includes " << include;
       }
     }
   }

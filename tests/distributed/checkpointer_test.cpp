@@ -3,7 +3,7 @@
 #include <csignal>
 
 #include "distributed/models.h"
-#include "shardgrad/distributed/checkpoint/manifest.h"
+#include "shardgrad/distributed/state/manifest.h"
 
 namespace {
 

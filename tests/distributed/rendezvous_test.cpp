@@ -1,4 +1,4 @@
-#include "shardgrad/distributed/launch/rendezvous.h"
+#include "shardgrad/distributed/transport/rendezvous.h"
 
 #include <future>
 

@@ -4,8 +4,8 @@
 #include <unistd.h>
 
 #include "images/idx.h"
-#include "shardgrad/distributed/checkpoint/manifest.h"
-#include "shardgrad/distributed/launch/rendezvous.h"
+#include "shardgrad/distributed/state/manifest.h"
+#include "shardgrad/distributed/transport/rendezvous.h"
 
 namespace parsers {
 

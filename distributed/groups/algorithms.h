@@ -1,0 +1,39 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "shardgrad/distributed/groups/job.h"
+
+namespace shardgrad::detail {
+
+/// Collectives on host memory, as direct exchanges between every pair of ranks. Each element is
+/// reduced once, by one rank and in rank order, and a rank sends as little as it would in a ring.
+class HostAlgorithms {
+ public:
+  /// `run` carries out an exchange or throws.
+  HostAlgorithms(int rank, int size, std::function<void(Exchange&)> run)
+      : rank_(rank), size_(size), run_(std::move(run)) {}
+
+  void run(const Job& job);
+  void broadcast(Bytes data, int source);
+  void barrier();
+
+ private:
+  void all_reduce(Bytes data, DType dtype, dist::ReduceOp op);
+  void ring_all_reduce(Bytes data, DType dtype, dist::ReduceOp op);
+  void all_gather(Bytes whole, Bytes own);
+  void reduce_scatter(Bytes own, Bytes whole, DType dtype, dist::ReduceOp op);
+  /// A rank's part of `whole`, in whole elements. The last parts may be shorter or empty.
+  Bytes part(Bytes whole, int rank, std::size_t element) const;
+  void share_parts(Bytes whole, std::size_t element);
+  /// The rank `steps` further round the ring.
+  int neighbour(int steps) const { return ((rank_ + steps) % size_ + size_) % size_; }
+
+  int rank_;
+  int size_;
+  std::function<void(Exchange&)> run_;
+  std::vector<std::byte> landing_;
+};
+
+}  // namespace shardgrad::detail

@@ -1,0 +1,118 @@
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <memory>
+
+#include "shardgrad/autograd/placement.h"
+#include "shardgrad/core/recorder.h"
+#include "shardgrad/core/stream.h"
+#include "shardgrad/distributed/groups/algorithms.h"
+#include "shardgrad/distributed/groups/gpu_lane.h"
+
+namespace shardgrad::detail {
+
+struct Submitted {
+  Event done;
+  std::vector<Array> arrays;  // so that the waiting thread frees them, at a predictable moment
+  std::unique_ptr<GpuTicket> ticket;  // after the arrays, so that it joins before they are freed
+};
+
+/// The time that a rank has spent in `Work::wait`.
+struct Waiting {
+  static Waiting& of_this_rank();
+
+  std::chrono::duration<double> total{};
+  /// The host normally runs ahead of a GPU. To measure, it has to keep in step.
+  bool in_step_with_gpu = false;
+};
+
+struct JobSettings {
+  std::chrono::duration<double> timeout;
+  bool nccl;  // for tensors on a GPU
+  int local_rank;
+  int local_size;
+};
+
+/// What stands behind a ProcessGroup: it runs collectives in order on a stream, and checks, times
+/// and counts them in one way for every back end.
+///
+/// All of a rank's groups share one transport, each on its own channels. Sending to a peer is a
+/// broadcast in a group of two that is made on first use, so it holds up nothing else.
+class Communicator final : public ShardGroup {
+ public:
+  static std::shared_ptr<Communicator> world(std::shared_ptr<Transport> transport,
+                                             JobSettings settings);
+  static const std::shared_ptr<Communicator>& of(const dist::ProcessGroup& group) {
+    return group.communicator_;
+  }
+
+  int rank() const { return rank_; }
+  int size() const { return static_cast<int>(members_.size()); }
+  /// Their ranks in the world.
+  const std::vector<int>& members() const { return members_; }
+  const JobSettings& settings() const { return settings_; }
+  const char* backend(Device device) const {
+    return device.type == DeviceType::cuda && settings_.nccl ? "nccl" : transport_->name();
+  }
+  dist::CommStats stats() const;
+  void configure(const dist::GroupOptions& options) { options_ = options; }
+
+  dist::Work all_reduce(const Array& data, dist::ReduceOp op, std::string_view label);
+  dist::Work all_gather(const Array& whole, const Array& own, std::string_view label);
+  dist::Work reduce_scatter(const Array& own, const Array& whole, dist::ReduceOp op,
+                            std::string_view label);
+  dist::Work broadcast(const Array& data, int source, std::string_view label);
+  dist::Work barrier(std::string_view label);
+  /// This rank is one of the two.
+  dist::Work transfer(const Array& data, int from, int to, std::string_view label);
+  void sum_over_ranks(const Array& array) override;
+
+  std::shared_ptr<Communicator> split(int color, int key);
+  /// The world's last call. A rank that still expects something of this one learns at once.
+  void leave();
+
+ private:
+  struct Counters;
+  /// What the world keeps until it leaves.
+  struct Family {
+    std::vector<std::shared_ptr<Communicator>> groups;
+    int next_channel = 0;
+  };
+  /// For collectives, for messages to a higher rank, and for those to a lower one.
+  static constexpr int channels_per_group = 3;
+
+  Communicator(std::shared_ptr<Transport> transport, const JobSettings& settings,
+               std::vector<int> members, int channel, std::shared_ptr<Counters> counters);
+
+  void count(std::int64_t dist::CommStats::* calls);
+  void count_bytes(std::int64_t bytes);
+  dist::Work submit(Signature signature, const Array& input = {}, const Array& output = {});
+  void carry_out(const Job& job, GpuTicket* ticket, Recorder* recorder);
+  GpuLane& lane_for(Device device);
+  void agree(int channels, const std::vector<const Communicator*>& groups);
+  void exchange_data(Exchange& exchange);
+  std::vector<int> run(Exchange& exchange);
+
+  std::shared_ptr<Transport> transport_;
+  JobSettings settings_;
+  std::vector<int> members_;
+  int rank_;
+  int channel_;
+  std::shared_ptr<Counters> counters_;
+  dist::GroupOptions options_;
+  std::int64_t submitted_ = 0;
+  std::map<std::pair<int, int>, std::unique_ptr<Communicator>> pairs_;  // by sender and receiver
+  std::weak_ptr<Family> family_;
+  std::shared_ptr<Family> own_family_;  // in the world only
+
+  // Used on the stream only.
+  Job running_;
+  std::int64_t bytes_of_running_ = 0;
+  HostAlgorithms algorithms_;
+  std::unique_ptr<GpuLane> lane_;  // made for the first tensor on a GPU
+
+  Stream stream_;  // last, so that it stops first
+};
+
+}  // namespace shardgrad::detail

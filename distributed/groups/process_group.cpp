@@ -1,0 +1,131 @@
+#include "shardgrad/distributed/groups/process_group.h"
+
+#include "shardgrad/autograd/tensor_impl.h"
+#include "shardgrad/core/cuda.h"
+#include "shardgrad/core/trace.h"
+#include "shardgrad/distributed/groups/communicator.h"
+
+namespace shardgrad::dist {
+namespace {
+
+using detail::Array;
+using detail::check;
+
+const Array& readable(const char* op, const Tensor& tensor) {
+  check(tensor.is_contiguous(), "{}: needs a contiguous tensor, got shape {} with strides {}", op,
+        tensor.shape(), tensor.strides());
+  return detail::array_of(tensor);
+}
+
+const Array& writable(const char* op, const Tensor& tensor) {
+  const Array& array = readable(op, tensor);
+  array.storage().bump_version();
+  return array;
+}
+
+/// `part` may be this rank's own part of `whole`, but cannot overlap it in any other way.
+void check_parts(const char* op, const Tensor& whole, const Tensor& part,
+                 const ProcessGroup& group) {
+  check(whole.dtype() == part.dtype(), "{}: dtypes differ: {} and {}", op, whole.dtype(),
+        part.dtype());
+  check(whole.numel() == part.numel() * group.size(), "{}: {} is not {} times the size of {}", op,
+        whole.shape(), group.size(), part.shape());
+  check(whole.device() == part.device(), "{}: tensors are on different devices: {} and {}", op,
+        whole.device(), part.device());
+  const std::span all = readable(op, whole).bytes();
+  const std::span own = readable(op, part).bytes();
+  const bool apart = !std::less()(own.data(), all.data() + all.size()) ||
+                     !std::less()(all.data(), own.data() + own.size());
+  check(apart || own.data() == all.data() + group.rank() * own.size(),
+        "{}: the tensors overlap, but not in this rank's own part", op);
+}
+
+void check_peer(const char* op, int peer, const ProcessGroup& group) {
+  check(peer >= 0 && peer < group.size() && peer != group.rank(),
+        "{}: the peer must be another rank of the {}, got {}", op, group.size(), peer);
+}
+
+}  // namespace
+
+bool Work::is_completed() const {
+  return !submitted_ ||
+         (submitted_->done.reached() && (!submitted_->ticket || submitted_->ticket->finished()));
+}
+
+void Work::wait() {
+  if (!submitted_) return;
+  detail::Waiting& waiting = detail::Waiting::of_this_rank();
+  const auto keep_in_step = [&] {
+    if (waiting.in_step_with_gpu && submitted_->ticket)
+      cuda::synchronize(submitted_->arrays[0].device());
+  };
+  keep_in_step();
+  const TraceScope span("wait", "wait");
+  const auto started = detail::Clock::now();
+  submitted_->done.wait();
+  if (submitted_->ticket) submitted_->ticket->join();
+  keep_in_step();
+  waiting.total += detail::Clock::now() - started;
+  submitted_ = nullptr;
+}
+
+int ProcessGroup::rank() const { return communicator_->rank(); }
+int ProcessGroup::size() const { return communicator_->size(); }
+int ProcessGroup::local_rank() const { return communicator_->settings().local_rank; }
+int ProcessGroup::local_size() const { return communicator_->settings().local_size; }
+std::string ProcessGroup::backend(Device device) const { return communicator_->backend(device); }
+CommStats ProcessGroup::stats() const { return communicator_->stats(); }
+
+ProcessGroup ProcessGroup::split(int color, int key) const {
+  return ProcessGroup(communicator_->split(color, key));
+}
+
+void ProcessGroup::configure(const GroupOptions& options) const {
+  const Link link = options.simulated_link.value_or(Link{});
+  check(link.latency_seconds >= 0 && link.latency_seconds < 1e6 && link.bytes_per_second >= 1,
+        "configure: a link needs a latency from 0 to 1e6 s and at least a byte per second, got {} "
+        "and {}",
+        link.latency_seconds, link.bytes_per_second);
+  communicator_->configure(options);
+}
+
+Work ProcessGroup::send_async(const Tensor& tensor, int destination, std::string_view label) const {
+  check_peer("send", destination, *this);
+  return communicator_->transfer(readable("send", tensor), rank(), destination, label);
+}
+
+Work ProcessGroup::recv_async(const Tensor& tensor, int source, std::string_view label) const {
+  check_peer("recv", source, *this);
+  return communicator_->transfer(writable("recv", tensor), source, rank(), label);
+}
+
+Work ProcessGroup::all_reduce_async(const Tensor& tensor, ReduceOp op,
+                                    std::string_view label) const {
+  return communicator_->all_reduce(writable("all_reduce", tensor), op, label);
+}
+
+Work ProcessGroup::all_gather_async(const Tensor& output, const Tensor& input,
+                                    std::string_view label) const {
+  check_parts("all_gather", output, input, *this);
+  return communicator_->all_gather(writable("all_gather", output), detail::array_of(input), label);
+}
+
+Work ProcessGroup::reduce_scatter_async(const Tensor& output, const Tensor& input, ReduceOp op,
+                                        std::string_view label) const {
+  check_parts("reduce_scatter", input, output, *this);
+  return communicator_->reduce_scatter(writable("reduce_scatter", output), detail::array_of(input),
+                                       op, label);
+}
+
+Work ProcessGroup::broadcast_async(const Tensor& tensor, int source, std::string_view label) const {
+  check(source >= 0 && source < size(), "broadcast: there is no rank {} in a group of {}", source,
+        size());
+  return communicator_->broadcast((rank() == source ? readable : writable)("broadcast", tensor),
+                                  source, label);
+}
+
+Work ProcessGroup::barrier_async(std::string_view label) const {
+  return communicator_->barrier(label);
+}
+
+}  // namespace shardgrad::dist

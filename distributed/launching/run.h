@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <type_traits>
+#include <vector>
+
+#include "shardgrad/distributed/groups/process_group.h"
+
+namespace shardgrad {
+namespace dist {
+
+enum class Backend : std::uint8_t { detect, threads, mpi, gloo, nccl };
+
+/// The names of those that this build has.
+std::vector<std::string> available_backends();
+
+struct RunOptions {
+  /// Ranks to start as threads; by default SHARDGRAD_RANKS, or 1. A launcher overrides it.
+  int ranks = 0;
+  /// Detection picks MPI under mpirun or srun, Gloo under torchrun or `shardgrad run`, and
+  /// otherwise threads, with NCCL for tensors on a GPU. Asking for one of the first three sends
+  /// those through the host, so ranks can share a card.
+  Backend backend = Backend::detect;
+  /// Compute threads per rank; by default OMP_NUM_THREADS, or a fair share of the cores.
+  int threads = 0;
+  /// How long a collective waits for a rank before it throws.
+  double timeout_seconds = 600;
+};
+
+/// Runs `body` once per rank. An exception on one rank ends them all, and is thrown here; in a job
+/// of several processes, where that cannot be done, it is printed and the process exits.
+void spawn(const std::function<void(ProcessGroup&)>& body, const RunOptions& options = {});
+
+}  // namespace dist
+
+namespace detail {
+int run_as_main(const std::function<int(dist::ProcessGroup&)>& body,
+                const dist::RunOptions& options);
+}
+
+namespace dist {
+
+/// `spawn` for `main` to return: it prints the error and gives an exit status. `body` may return
+/// one too.
+template <class Body>
+int run(Body&& body, const RunOptions& options = {}) {
+  return detail::run_as_main(
+      [&](ProcessGroup& world) -> int {
+        if constexpr (std::is_void_v<decltype(body(world))>) {
+          body(world);
+          return 0;
+        } else {
+          return body(world);
+        }
+      },
+      options);
+}
+
+}  // namespace dist
+}  // namespace shardgrad

@@ -1,0 +1,179 @@
+#include "shardgrad/distributed/strategies/ddp.h"
+
+#include <algorithm>
+
+#include "shardgrad/autograd/ops/creation.h"
+#include "shardgrad/autograd/tensor_impl.h"
+#include "shardgrad/core/check.h"
+#include "shardgrad/distributed/strategies/replicas.h"
+
+namespace shardgrad::detail {
+namespace {
+
+std::function<void()> average_in(DType dtype, const Tensor& bucket, const dist::ProcessGroup& group,
+                                 const std::string& label) {
+  const Tensor travelling = bucket.to(dtype);
+  return [=, work = group.all_reduce_async(travelling, dist::ReduceOp::avg, label)]() mutable {
+    work.wait();
+    if (!travelling.is_same(bucket)) bucket.copy_(travelling);
+  };
+}
+
+/// Backward writes gradients straight into flat buckets. As soon as a bucket and those before it
+/// are full, its all-reduce starts, and runs while backward goes on.
+class Reducer {
+ public:
+  Reducer(nn::NamedTensors parameters, dist::ProcessGroup group, dist::DDPOptions options,
+          std::shared_ptr<const StrategyControls> controls)
+      : group_(std::move(group)), options_(std::move(options)), controls_(std::move(controls)) {
+    for (auto& [name, tensor] : parameters)
+      parameters_.push_back({std::move(name), std::move(tensor)});
+    build_buckets();
+  }
+
+  void on_gradient(std::size_t parameter) {
+    if (!controls_->sync) return;
+    if (!pass_.armed()) begin_pass();
+    if (!parameters_[parameter].slot.defined()) return;  // frozen since its forward
+    --buckets_[parameters_[parameter].bucket].missing;
+    while (launched_ < buckets_.size() && buckets_[launched_].missing == 0) launch_next();
+  }
+
+  /// A backward pass that threw may have left some running.
+  void wait_for_buckets() {
+    for (Bucket& bucket : buckets_) {
+      if (bucket.finish) std::exchange(bucket.finish, nullptr)();
+    }
+  }
+
+ private:
+  struct Parameter {
+    std::string name;
+    Tensor tensor;
+    Tensor slot;  // its gradient's place in a bucket; undefined while it is frozen
+    std::size_t bucket = 0;
+  };
+  struct Bucket {
+    std::vector<Parameter*> members;
+    std::int64_t elements = 0;
+    Tensor flat;
+    std::size_t missing = 0;
+    std::function<void()> finish;  // set while it is being averaged
+  };
+
+  /// From the last parameter to the first, which is roughly the order of backward.
+  void build_buckets() {
+    buckets_.clear();
+    for (auto parameter = parameters_.rbegin(); parameter != parameters_.rend(); ++parameter) {
+      parameter->slot = {};
+      if (!parameter->tensor.requires_grad()) {
+        parameter->tensor.set_grad_destination({});
+        continue;
+      }
+      if (buckets_.empty() || !fits(parameter->tensor, buckets_.back())) buckets_.emplace_back();
+      parameter->bucket = buckets_.size() - 1;
+      buckets_.back().members.push_back(&*parameter);
+      buckets_.back().elements += round_up(parameter->tensor.numel(), flat_alignment);
+    }
+    for (Bucket& bucket : buckets_) {
+      const Tensor& first = bucket.members[0]->tensor;
+      bucket.flat = zeros({bucket.elements}, {.dtype = first.dtype(), .device = first.device()});
+      array_of(bucket.flat).storage().classify(MemoryKind::gradients);
+      std::int64_t offset = 0;
+      for (Parameter* member : bucket.members) {
+        member->slot = bucket.flat.slice(0, offset, offset + member->tensor.numel())
+                           .view(member->tensor.shape());
+        member->tensor.set_grad_destination(member->slot);
+        offset += round_up(member->tensor.numel(), flat_alignment);
+      }
+    }
+  }
+
+  bool fits(const Tensor& tensor, const Bucket& bucket) const {
+    const Tensor& first = bucket.members[0]->tensor;
+    const auto bytes =
+        static_cast<double>((bucket.elements + tensor.numel()) * element_size(tensor.dtype()));
+    return tensor.dtype() == first.dtype() && tensor.device() == first.device() &&
+           bytes <= options_.bucket_cap_mb * 0x1p20;
+  }
+
+  void begin_pass() {
+    wait_for_buckets();
+    const auto frozen_or_thawed = [](const Parameter& p) {
+      return p.tensor.requires_grad() != p.slot.defined();
+    };
+    if (std::ranges::any_of(parameters_, frozen_or_thawed)) build_buckets();
+    for (Bucket& bucket : buckets_) bucket.missing = bucket.members.size();
+    launched_ = 0;
+    pass_.arm([this] { end_pass(); });
+  }
+
+  void launch_next() {
+    Bucket& bucket = buckets_[launched_++];
+    for (const Parameter* member : bucket.members) {
+      if (!member->tensor.grad().defined()) member->slot.zero_();
+    }
+    bucket.finish = options_.comm_hook
+                        ? options_.comm_hook(bucket.flat, group_)
+                        : average_in(bucket.flat.dtype(), bucket.flat, group_,
+                                     "the gradients from " + bucket.members.back()->name);
+  }
+
+  void end_pass() {
+    while (launched_ < buckets_.size()) launch_next();  // those that waited for an unused parameter
+    std::vector<bool> used_here;
+    used_here.reserve(parameters_.size());
+    for (const Parameter& p : parameters_)
+      used_here.push_back(!p.slot.defined() || p.tensor.grad().defined());
+    UsageVote vote(group_, used_here);
+    wait_for_buckets();
+    for (std::size_t i = 0; i < parameters_.size(); ++i) {
+      if (!used_here[i] && vote.used_anywhere(i))
+        parameters_[i].tensor.set_grad(parameters_[i].slot);
+    }
+  }
+
+  dist::ProcessGroup group_;
+  dist::DDPOptions options_;
+  std::shared_ptr<const StrategyControls> controls_;
+  std::vector<Parameter> parameters_;
+  std::vector<Bucket> buckets_;
+  std::size_t launched_ = 0;
+  OncePerBackward pass_;
+};
+
+}  // namespace
+
+void attach_ddp(nn::Module& model, const dist::ProcessGroup& group, const dist::DDPOptions& options,
+                std::shared_ptr<const StrategyControls> controls) {
+  check(options.bucket_cap_mb >= 0, "DDP: bucket_cap_mb cannot be negative, got {}",
+        options.bucket_cap_mb);
+  make_replicas_equal("DDP", model, group);
+  const nn::NamedTensors parameters = held_here(model.named_parameters());
+  const auto reducer = std::make_shared<Reducer>(parameters, group, options, std::move(controls));
+
+  // The model owns the reducer, which owns the parameters, so their hooks must not own it in turn.
+  model.register_forward_pre_hook(
+      [reducer](const std::vector<Tensor>& /*inputs*/) { reducer->wait_for_buckets(); });
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    parameters[i].second.register_post_accumulate_grad_hook([i, weak = std::weak_ptr(reducer)] {
+      const auto alive = weak.lock();
+      check(alive != nullptr, "DDP: backward reached a parameter whose model no longer exists");
+      alive->on_gradient(i);
+    });
+  }
+}
+
+}  // namespace shardgrad::detail
+
+namespace shardgrad::dist {
+
+std::function<void()> fp16_compress_hook(const Tensor& bucket, const ProcessGroup& group) {
+  return detail::average_in(float16, bucket, group, "compressed gradients");
+}
+
+std::function<void()> bf16_compress_hook(const Tensor& bucket, const ProcessGroup& group) {
+  return detail::average_in(bfloat16, bucket, group, "compressed gradients");
+}
+
+}  // namespace shardgrad::dist

@@ -1,0 +1,88 @@
+#include "shardgrad/distributed/strategies/fsdp/partition.h"
+
+#include <algorithm>
+#include <map>
+
+#include "shardgrad/autograd/tensor_impl.h"
+#include "shardgrad/distributed/strategies/replicas.h"
+#include "shardgrad/nn/containers.h"
+
+namespace shardgrad::detail {
+namespace {
+
+using Chain = std::vector<nn::Module*>;  // the units around a module, outermost first
+
+bool can_be_unit(const nn::Module& module) {
+  const auto* container = dynamic_cast<const Container*>(&module);
+  return container == nullptr || container->has_forward();  // or its hooks would never run
+}
+
+std::int64_t parameters_outside_units(const nn::Module& module, std::int64_t least) {
+  std::int64_t count = 0;
+  for (const auto& [name, parameter] : module.named_parameters(false)) count += parameter.numel();
+  for (const auto& [name, child] : module.named_children()) {
+    const std::int64_t inner = parameters_outside_units(*child, least);
+    if (inner < least || !can_be_unit(*child)) count += inner;
+  }
+  return count;
+}
+
+class Partitioner {
+ public:
+  explicit Partitioner(const dist::WrapPolicy& policy) : policy_(policy) {}
+
+  void visit(nn::Module& module, const Chain& chain) {
+    for (const auto& [name, parameter] : module.named_parameters(false)) {
+      Chain& common = around_.try_emplace(&impl_of(parameter), chain).first->second;
+      std::erase_if(common, [&](nn::Module* unit) { return std::ranges::count(chain, unit) == 0; });
+    }
+    for (const auto& [name, child] : module.named_children()) {
+      Chain inner = chain;
+      if (is_unit(*child, module, chain)) inner.push_back(child.get());
+      visit(*child, inner);
+    }
+  }
+
+  nn::Module* owner(const Tensor& parameter) const {
+    return around_.at(&impl_of(parameter)).back();
+  }
+
+ private:
+  bool is_unit(const nn::Module& module, const nn::Module& parent, const Chain& chain) const {
+    if (!can_be_unit(module)) return false;
+    if (policy_) return policy_(module);
+    return chain.size() == 1 && dynamic_cast<const Container*>(&parent) != nullptr;
+  }
+
+  const dist::WrapPolicy& policy_;
+  std::map<const TensorImpl*, Chain> around_;
+};
+
+}  // namespace
+
+std::vector<UnitPlan> partition_into_units(nn::Module& model, const dist::WrapPolicy& policy) {
+  Partitioner partitioner(policy);
+  partitioner.visit(model, {&model});
+  std::vector<UnitPlan> plans{{&model, {}}};
+  for (auto& named : held_here(model.named_parameters())) {
+    nn::Module* owner = partitioner.owner(named.second);
+    const bool tied = placement_of(named.second).tied;
+    auto plan = std::ranges::find_if(
+        plans, [&](const UnitPlan& p) { return p.module == owner && !p.tied && !tied; });
+    if (plan == plans.end()) plan = plans.insert(plan, {owner, {}, tied});
+    plan->parameters.push_back(std::move(named));
+  }
+  return plans;
+}
+
+}  // namespace shardgrad::detail
+
+namespace shardgrad::dist {
+
+WrapPolicy wrap_by_size(std::int64_t min_parameters) {
+  return [=](const nn::Module& module) {
+    return detail::parameters_outside_units(module, min_parameters) >= min_parameters;
+  };
+}
+
+}  // namespace shardgrad::dist

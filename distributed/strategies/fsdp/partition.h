@@ -1,0 +1,20 @@
+#pragma once
+
+#include <vector>
+
+#include "shardgrad/distributed/strategies/fsdp/fsdp.h"
+
+namespace shardgrad::detail {
+
+struct UnitPlan {
+  nn::Module* module;
+  nn::NamedTensors parameters;
+  /// A parameter that two pipeline stages share has a buffer to itself, so both shard it alike.
+  bool tied = false;
+};
+
+/// The model's own unit, which may be empty, and then the others that own a parameter. A parameter
+/// belongs to the innermost unit around all the modules that hold it.
+std::vector<UnitPlan> partition_into_units(nn::Module& model, const dist::WrapPolicy& policy);
+
+}  // namespace shardgrad::detail

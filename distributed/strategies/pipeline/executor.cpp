@@ -1,0 +1,97 @@
+#include <algorithm>
+
+#include "shardgrad/autograd/ops/creation.h"
+#include "shardgrad/autograd/ops/elementwise.h"
+#include "shardgrad/autograd/tensor_impl.h"
+#include "shardgrad/distributed/groups/differentiable.h"
+#include "shardgrad/distributed/strategies/pipeline/pipeline.h"
+#include "shardgrad/distributed/strategies/replicas.h"
+
+namespace shardgrad::dist {
+
+using detail::check;
+
+std::vector<PipelineAction> pipeline_actions(PipelineSchedule schedule, int stage, int stages,
+                                             std::int64_t microbatches) {
+  check(stage >= 0 && stage < stages && microbatches > 0,
+        "Pipeline: there is no stage {} of {} with {} microbatches", stage, stages, microbatches);
+  // The schedules differ only in how far the forwards run ahead.
+  const std::int64_t lead = schedule == PipelineSchedule::gpipe ? microbatches : stages - 1 - stage;
+  std::vector<PipelineAction> actions;
+  for (std::int64_t i = 0; i < microbatches + lead; ++i) {
+    if (i < microbatches) actions.push_back({false, i});
+    if (i >= lead) actions.push_back({true, i - lead});
+  }
+  return actions;
+}
+
+Pipeline::Pipeline(ProcessGroup group, Device device, PipelineSchedule schedule)
+    : group_(std::move(group)),
+      device_(device),
+      schedule_(schedule),
+      stage_{group_.rank() == 0, group_.rank() == group_.size() - 1} {}
+
+Tensor Pipeline::pass_on(const std::function<Tensor(const Tensor&)>& forward) const {
+  const Tensor output = forward(stage_.first ? Tensor() : recv(group_.rank() - 1, group_, device_));
+  return stage_.last ? output : send(output, group_.rank() + 1, group_);
+}
+
+void Pipeline::run(std::int64_t microbatches, const Forward& forward,
+                   const std::function<void(const Tensor&, bool)>& backward) const {
+  const std::vector<PipelineAction> actions =
+      pipeline_actions(schedule_, group_.rank(), group_.size(), microbatches);
+  if (std::exchange(*tied_are_summed_, false) && stage_.last) {
+    for (const Tensor& parameter : tied_) parameter.set_grad({});  // the first stage keeps the sum
+  }
+
+  std::vector<Tensor> outputs(microbatches);
+  for (const PipelineAction& action : actions) {
+    Tensor& output = outputs[action.microbatch];
+    if (!action.backward) {
+      output = pass_on([&](const Tensor& input) { return forward(action.microbatch, input); });
+    } else if (stage_.last || output.requires_grad()) {  // the first stages may be frozen
+      backward(std::exchange(output, {}), action == actions.back());
+    }
+  }
+}
+
+void Pipeline::settle_gradients() const {
+  if (placed_.empty()) return;
+  sum_tied_gradients();
+  *tied_are_summed_ = true;
+  // Another stage's parameter is like an empty shard: it has a gradient if its owner's has, so that
+  // optimizers keep the same entries on every rank.
+  std::vector<bool> used_here;
+  used_here.reserve(placed_.size());
+  for (const Tensor& parameter : placed_)
+    used_here.push_back(!detail::is_elsewhere(parameter) && parameter.grad().defined());
+  detail::UsageVote vote(group_, used_here);
+  for (std::size_t i = 0; i < placed_.size(); ++i) {
+    if (detail::is_elsewhere(placed_[i]))
+      placed_[i].set_grad(vote.used_anywhere(i) ? placed_[i].local() : Tensor());
+  }
+}
+
+void Pipeline::sum_tied_gradients() const {
+  const int other = group_.size() - 1 - group_.rank();
+  for (const Tensor& parameter : tied_) {
+    if (!parameter.requires_grad()) continue;
+    if (!parameter.grad().defined()) parameter.set_grad(zeros_like(parameter.local()));
+    const Tensor theirs = empty(parameter.grad().shape(),
+                                {.dtype = parameter.grad().dtype(), .device = parameter.device()});
+    Work sending = group_.send_async(parameter.grad(), other, "a tied gradient");
+    group_.recv_async(theirs, other, "a tied gradient").wait();
+    sending.wait();
+    parameter.grad().add_(theirs);
+  }
+}
+
+Tensor Pipeline::evaluate(const std::function<Tensor(const Tensor&)>& forward) const {
+  const NoGrad no_grad;
+  Tensor result = pass_on(forward);
+  if (!stage_.last) return recv(group_.size() - 1, group_, device_);
+  for (int rank = 0; rank < group_.rank(); ++rank) send(result, rank, group_);
+  return result;
+}
+
+}  // namespace shardgrad::dist

@@ -1,0 +1,138 @@
+#include <algorithm>
+#include <numeric>
+#include <set>
+
+#include "shardgrad/autograd/tensor_impl.h"
+#include "shardgrad/distributed/groups/communicator.h"
+#include "shardgrad/distributed/strategies/pipeline/pipeline.h"
+#include "shardgrad/distributed/strategies/replicas.h"
+
+namespace shardgrad::dist {
+namespace {
+
+using namespace detail;
+
+bool is_within(const std::string& name, const std::string& path) {
+  return name == path || name.starts_with(path + '.');
+}
+
+bool is_within_any(const std::string& name, const std::vector<std::string>& paths) {
+  return std::ranges::any_of(paths, [&](const std::string& path) { return is_within(name, path); });
+}
+
+/// Parameters and buffers, a tied one under each of its names.
+nn::NamedTensors state_with_aliases(nn::Module& model) {
+  nn::NamedTensors state;
+  model.apply([&](const nn::Module& module) {
+    for (const nn::NamedTensors& own :
+         {module.named_parameters(false), module.named_buffers(false)}) {
+      for (const auto& [name, tensor] : own)
+        state.emplace_back(module.path().empty() ? name : module.path() + '.' + name, tensor);
+    }
+  });
+  return state;
+}
+
+/// Each block's stage, such that the costliest stage is as cheap as it can be and none is empty.
+std::vector<int> balance(const std::vector<std::int64_t>& costs, int stages) {
+  // Filled from the end: the first stages hold the most microbatches, so they get the slack.
+  const auto fill = [&](std::int64_t limit) {
+    std::vector<int> stage_of(costs.size());
+    int stage = stages - 1;
+    std::int64_t load = 0;
+    for (std::int64_t block = std::ssize(costs) - 1; block >= 0; --block) {
+      if (load > 0 && (load + costs[block] > limit || block < stage)) {
+        --stage;
+        load = 0;
+      }
+      load += costs[block];
+      stage_of[block] = stage;
+    }
+    return stage_of;
+  };
+  std::int64_t low = 0;
+  for (std::int64_t high = std::accumulate(costs.begin(), costs.end(), std::int64_t{0});
+       low < high;) {
+    const std::int64_t middle = std::midpoint(low, high);
+    if (fill(middle)[0] == 0) {
+      high = middle;
+    } else {
+      low = middle + 1;
+    }
+  }
+  return fill(low);
+}
+
+std::vector<std::string> block_paths(nn::Module& model, const std::string& container) {
+  std::vector<std::string> paths;
+  model.apply([&](const nn::Module& module) {
+    if (module.path() != container) return;
+    for (const auto& [name, child] : module.named_children()) paths.push_back(child->path());
+  });
+  return paths;
+}
+
+}  // namespace
+
+void Pipeline::partition(nn::Module& model, const PipelinePlan& plan) {
+  const int stages = group_.size();
+  const std::vector<std::string> blocks = block_paths(model, plan.blocks);
+  check(std::ssize(blocks) >= stages, "Pipeline: {} stages are more than the {} blocks of '{}'",
+        stages, blocks.size(), plan.blocks);
+  if (stages == 1) return;
+
+  const nn::NamedTensors state = state_with_aliases(model);
+  const auto block_of = [&](const std::string& name) {
+    return static_cast<std::size_t>(
+        std::ranges::find_if(blocks,
+                             [&](const std::string& path) { return is_within(name, path); }) -
+        blocks.begin());
+  };
+  std::vector<std::int64_t> costs(blocks.size(), 1);
+  for (const auto& [name, tensor] : state) {
+    if (block_of(name) < blocks.size()) costs[block_of(name)] += tensor.full_shape().numel();
+    if (is_within_any(name, plan.after)) costs.back() += tensor.full_shape().numel();
+  }
+  const std::vector<int> stage_of = balance(costs, stages);
+
+  std::map<const TensorImpl*, std::set<int>> holders;
+  for (const auto& [name, tensor] : state) {
+    std::set<int>& own = holders[&impl_of(tensor)];
+    if (is_within_any(name, plan.before)) own.insert(0);
+    if (is_within_any(name, plan.after)) own.insert(stages - 1);
+    if (block_of(name) < blocks.size()) own.insert(stage_of[block_of(name)]);
+  }
+  for (const auto& [name, tensor] : state) {
+    const std::set<int>& own = holders[&impl_of(tensor)];
+    check(!own.empty(), "Pipeline: the plan gives {} to no stage", name);
+    check(own.size() == 1 || own == std::set{0, stages - 1},
+          "Pipeline: {} is tied across stages other than the first and last", name);
+  }
+
+  make_replicas_equal("Pipeline", model, group_);
+  const auto own_blocks = std::ranges::equal_range(stage_of, group_.rank());
+  stage_.begin = own_blocks.begin() - stage_of.begin();
+  stage_.end = own_blocks.end() - stage_of.begin();
+  for (const auto& [name, tensor] : state) {
+    const auto entry = holders.extract(&impl_of(tensor));
+    if (entry.empty()) continue;
+    const bool here = entry.mapped().contains(group_.rank());
+    if (!here) {
+      const std::string absence =
+          fmt::format("{} was read on pipeline stage {}, but belongs to stage {}", name,
+                      group_.rank(), *entry.mapped().begin());
+      make_sharded(tensor, 0, Array({0}, tensor.dtype(), tensor.device()), Communicator::of(group_),
+                   Array::released(tensor.shape(), tensor.dtype(), tensor.device(), absence));
+    }
+    Placement placement = placement_of(tensor);
+    if (here) placement.groups.insert(placement.groups.begin(), Communicator::of(group_));
+    placement.elsewhere = !here;
+    placement.tied = here && entry.mapped().size() > 1;
+    placement.duplicate = placement.tied && stage_.last;
+    placed_.push_back(tensor);
+    if (placement.tied) tied_.push_back(tensor);
+    set_placement(tensor, std::move(placement));
+  }
+}
+
+}  // namespace shardgrad::dist

@@ -1,0 +1,117 @@
+#include <fnmatch.h>
+
+#include <algorithm>
+
+#include "shardgrad/autograd/tensor_impl.h"
+#include "shardgrad/core/random.h"
+#include "shardgrad/distributed/data/share.h"
+#include "shardgrad/distributed/groups/communicator.h"
+#include "shardgrad/distributed/strategies/replicas.h"
+#include "shardgrad/distributed/strategies/tensor_parallel/layers.h"
+#include "shardgrad/distributed/strategies/tensor_parallel/tensor_parallel.h"
+#include "shardgrad/nn/layers.h"
+#include "shardgrad/nn/transformer.h"
+
+namespace shardgrad::dist {
+namespace {
+
+using namespace detail;
+
+/// How to split one parameter. Along `dim` it consists of `strips` equal stretches, as a joint
+/// projection has three, and each rank takes its share of each.
+struct Cut {
+  Tensor parameter;
+  TensorSplit style;
+  std::int64_t dim = 0;
+  std::int64_t strips = 1;
+};
+
+bool matches(std::string pattern, std::string path) {
+  std::ranges::replace(pattern, '.', '/');
+  std::ranges::replace(path, '.', '/');
+  return fnmatch(pattern.c_str(), path.c_str(), FNM_PATHNAME) == 0;
+}
+
+std::vector<Cut> cuts_for(const nn::Module& module, TensorSplit style, int ranks) {
+  using enum TensorSplit;
+  const auto expect_divisible = [&](std::int64_t count, const char* what) {
+    check(count % ranks == 0, "parallelize: {} ranks do not divide the {} {} of '{}'", ranks, count,
+          what, module.path());
+  };
+  if (const auto* attention = dynamic_cast<const nn::MultiheadAttention*>(&module);
+      attention != nullptr && style == heads) {
+    expect_divisible(attention->num_heads(), "heads");
+    return {{attention->in_proj_weight, columns, 0, 3},
+            {attention->in_proj_bias, columns, 0, 3},
+            {attention->out_proj->weight, rows, 1}};
+  }
+  if (const auto* table = dynamic_cast<const nn::Embedding*>(&module);
+      table != nullptr && style == vocabulary)
+    return {{table->weight, style}};
+  const auto* layer = dynamic_cast<const nn::Linear*>(&module);
+  check(layer != nullptr && style != heads,
+        "parallelize: '{}' is not a kind of module that can be split that way", module.path());
+  if (style != vocabulary)
+    expect_divisible(layer->weight.size(style == rows ? 1 : 0),
+                     style == rows ? "inputs" : "outputs");
+  if (style == rows) return {{layer->weight, style, 1}};
+  return {{layer->weight, style}, {layer->bias, style}};
+}
+
+void apply(const Cut& cut, const ProcessGroup& group) {
+  const Shape whole = cut.parameter.shape();
+  const std::int64_t strip = whole[cut.dim] / cut.strips;
+  const Share own = Share::equal(strip, group.rank(), group.size());
+  const std::int64_t outer = Shape(whole.begin(), whole.begin() + cut.dim).numel() * cut.strips;
+  const std::int64_t inner = Shape(whole.begin() + cut.dim + 1, whole.end()).numel();
+
+  Placement placement{.shape = whole, .groups = {Communicator::of(group)}};
+  for (std::int64_t i = 0; i < outer && own.count > 0; ++i)
+    placement.runs.push_back({(i * strip + own.first) * inner, own.count * inner});
+  placement.layer = cut.style == TensorSplit::vocabulary ? vocabulary_parallel(group, strip)
+                    : cut.style == TensorSplit::rows     ? row_parallel(group)
+                                                         : column_parallel(group);
+  Shape part = whole;
+  part[cut.dim] = own.count * cut.strips;
+  make_split(cut.parameter, std::move(placement), part);
+}
+
+}  // namespace
+
+void parallelize(nn::Module& model, const ProcessGroup& group, const TensorPlan& plan) {
+  // Everything is checked before anything is split.
+  std::vector<Cut> cuts;
+  for (const auto& entry : plan) {
+    bool found = false;
+    model.apply([&](const nn::Module& module) {
+      if (!matches(entry.first, module.path())) return;
+      found = true;
+      for (const Cut& cut : cuts_for(module, entry.second, group.size())) {
+        if (!cut.parameter.defined()) continue;
+        check(find_placement(cut.parameter) == nullptr,
+              "parallelize: '{}' is already split or sharded; this call must come first",
+              module.path());
+        const auto tied = std::ranges::find_if(
+            cuts, [&](const Cut& other) { return other.parameter.is_same(cut.parameter); });
+        check(tied == cuts.end() || tied->style == cut.style,
+              "parallelize: a weight of '{}' would be split in two ways", module.path());
+        if (tied == cuts.end()) cuts.push_back(cut);
+      }
+    });
+    check(found, "parallelize: no module has the path '{}'", entry.first);
+  }
+  if (group.size() == 1) return;
+
+  make_replicas_equal("parallelize", model, group);
+  for (const Cut& cut : cuts) apply(cut, group);
+  // What is not split must meet the same dropout on all ranks.
+  const int first = Communicator::of(group)->members()[0];
+  const Tensor counters = wrap(Array({std::int64_t{sizeof(Generator::Counters)}}, uint8, cpu));
+  auto* shared = reinterpret_cast<Generator::Counters*>(array_of(counters).bytes().data());
+  *shared = Generator::current().counters;
+  group.broadcast_async(counters, 0, "the random state").wait();
+  Generator::current().counters = *shared;
+  Generator::current().drawing_rank = first;
+}
+
+}  // namespace shardgrad::dist

@@ -1,0 +1,35 @@
+#pragma once
+
+#include "shardgrad/distributed/transport/socket.h"
+
+// How the processes of a job find each other: all call rank 0, which passes on what each has for
+// each other. Then it stops listening.
+namespace shardgrad::detail {
+
+inline constexpr int most_rendezvous_ranks = 1024;
+
+struct RendezvousSettings {
+  Endpoint master;
+  int rank = 0;
+  int world_size = 1;
+  std::string job;  // ranks that give another are refused
+  /// Set if torchrun's agent holds the master's port. Rank 0 then takes another, and leaves its
+  /// address in the agent's store under this key.
+  std::string agent_key;
+  Clock::time_point deadline;
+};
+
+using Fields = std::vector<std::string>;
+
+/// `cards(host)` makes one string for each rank, given the address at which this one is reached.
+/// Returns the one that each rank made for this one.
+Fields rendezvous(const RendezvousSettings& settings,
+                  const std::function<Fields(const std::string& host)>& cards);
+
+// A message is "shardgr1", its further length, and fields that each start with their own length.
+// Lengths have 32 bits, little-endian, and a message has at most 1 MiB.
+std::string encode_message(const Fields& fields);
+/// Null until `bytes` holds all of it. Throws as soon as that cannot become a message.
+std::optional<Fields> decode_message(std::string_view bytes);
+
+}  // namespace shardgrad::detail

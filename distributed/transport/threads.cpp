@@ -1,0 +1,95 @@
+#include "shardgrad/distributed/transport/threads.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "shardgrad/core/check.h"
+
+namespace shardgrad::detail {
+
+class ThreadHub::Endpoint : public Transport {
+ public:
+  Endpoint(std::shared_ptr<ThreadHub> hub, int rank)
+      : Transport("threads", rank, hub->size_), hub_(std::move(hub)) {}
+
+  std::vector<int> run(Exchange& exchange, Clock::time_point deadline) override {
+    return hub_->run(rank(), exchange, deadline);
+  }
+
+ private:
+  std::shared_ptr<ThreadHub> hub_;
+};
+
+std::unique_ptr<Transport> ThreadHub::connect(int rank) {
+  return std::make_unique<Endpoint>(shared_from_this(), rank);
+}
+
+void ThreadHub::abort(int failed_rank) {
+  const std::scoped_lock lock(mutex_);
+  if (!failed_rank_) failed_rank_ = failed_rank;
+  changed_.notify_all();
+}
+
+bool ThreadHub::collect(std::vector<Transfer>& incoming, const Exchange& exchange, Lock& lock) {
+  const auto awaited = [](const Transfer& in) { return in.mailbox->stage != Stage::posted; };
+  if (exchange.consume && std::ranges::any_of(incoming, awaited)) return false;
+  const auto first_arrived = std::partition(incoming.begin(), incoming.end(), awaited);
+  const std::span arrived(first_arrived, incoming.end());
+  if (arrived.empty()) return false;
+
+  for (const Transfer& in : arrived) in.mailbox->stage = Stage::being_read;
+  lock.unlock();
+  for (const Transfer& in : arrived) {
+    if (exchange.consume) {
+      in.message->bytes = in.mailbox->message;
+    } else {
+      std::ranges::copy(in.mailbox->message, in.message->bytes.begin());
+    }
+  }
+  if (exchange.consume) exchange.consume();
+  lock.lock();
+  for (const Transfer& in : arrived) in.mailbox->stage = Stage::empty;
+  incoming.erase(first_arrived, incoming.end());
+  changed_.notify_all();
+  return true;
+}
+
+std::vector<int> ThreadHub::run(int rank, Exchange& exchange, Clock::time_point deadline) {
+  Lock lock(mutex_);
+  std::vector<Transfer> outgoing;
+  std::vector<Transfer> incoming;
+  for (Message& message : exchange.sends) {
+    if (message.bytes.empty()) continue;
+    outgoing.push_back({&message, &mailboxes_[{message.channel, rank, message.peer}]});
+    *outgoing.back().mailbox = {message.bytes, Stage::posted};
+  }
+  for (Message& message : exchange.receives) {
+    if (!message.bytes.empty())
+      incoming.push_back({&message, &mailboxes_[{message.channel, message.peer, rank}]});
+  }
+  changed_.notify_all();
+
+  while (true) {
+    if (collect(incoming, exchange, lock)) continue;
+    std::erase_if(outgoing, [](const Transfer& out) { return out.mailbox->stage == Stage::empty; });
+    if (incoming.empty() && outgoing.empty()) return {};
+    if (failed_rank_ || Clock::now() >= deadline) break;
+    changed_.wait_until(lock, deadline);
+  }
+
+  std::vector<int> absent;
+  for (const Transfer& late : incoming.empty() ? outgoing : incoming) {
+    if (incoming.empty() || late.mailbox->stage != Stage::posted)
+      absent.push_back(late.message->peer);
+  }
+  // The messages' memory is about to be freed, so take them back once nobody is reading.
+  for (const Transfer& out : outgoing) {
+    changed_.wait(lock, [&] { return out.mailbox->stage != Stage::being_read; });
+    out.mailbox->stage = Stage::empty;
+  }
+  check(!failed_rank_, "a collective was abandoned because rank {} failed",
+        failed_rank_.value_or(0));
+  return absent;
+}
+
+}  // namespace shardgrad::detail
