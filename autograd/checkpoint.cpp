@@ -46,7 +46,8 @@ class Recomputation {
       ++count;
       return [tensor] { return tensor; };
     };
-    const Scoped same_modes(modes(), Modes{.autocast = autocast_, .pack = &capture});
+    const Scoped same_modes(modes(),
+                            Modes{.autocast = autocast_, .pack = &capture, .recomputing = true});
     const Scoped same_numbers(Generator::current(), generator_);
     forward_();
     check(count == slots_.size(),

@@ -14,6 +14,10 @@ PackHook recompute_on_demand(std::function<void()> forward, const std::vector<Te
 
 }  // namespace detail
 
+/// Whether `checkpoint` is running a function for the second time. A `forward` that updates state,
+/// such as a running mean, should leave that alone then.
+inline bool is_recomputing() { return detail::modes().recomputing; }
+
 /// Returns `function(arguments...)` without keeping what its ops save for backward. Backward runs
 /// it again, with the same random numbers and autocast mode.
 ///

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <optional>
+#include <string_view>
 
 #include "shardgrad/autograd/tensor.h"
 #include "shardgrad/core/scoped.h"
@@ -14,11 +15,20 @@ using PackHook = std::function<std::function<Tensor()>(const Tensor&)>;
 
 namespace detail {
 
+struct RunningOp {
+  std::string_view name;
+  /// Whether it has called a collective on what a rank had before ranks' values were combined.
+  bool combines_by_hand = false;
+};
+
 struct Modes {
   bool grad = true;
   bool anomaly = false;
   std::optional<DType> autocast;
   const PackHook* pack = nullptr;
+  /// The innermost op whose forward or backward is running.
+  RunningOp* op = nullptr;
+  bool recomputing = false;
 };
 
 inline Modes& modes() {

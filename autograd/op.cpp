@@ -50,7 +50,7 @@ Op::Op(std::string_view name, std::span<const Tensor> inputs)
       node_->inputs.push_back(input.requires_grad() ? impl_of(input).origin : detail::Edge{});
     }
   }
-  detail::modes() = {.grad = false};
+  detail::modes() = {.grad = false, .recomputing = outer_.recomputing};
 }
 
 void Op::restore_modes() {

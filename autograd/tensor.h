@@ -71,6 +71,17 @@ class Tensor {
     }
   }
 
+  /// The first element, in the tensor's own memory, which is on `device()` and laid out by
+  /// `strides()`. `T` must be the tensor's dtype, or `void` for any.
+  template <class T = void>
+  T* data_ptr() const {
+    if constexpr (std::is_void_v<T>) {
+      return address(dtype());
+    } else {
+      return static_cast<T*>(address(detail::dtype_of<std::remove_const_t<T>>));
+    }
+  }
+
   // Gradients.
 
   bool requires_grad() const;
@@ -156,6 +167,7 @@ class Tensor {
  private:
   friend detail::Access;
   void read(std::span<std::byte> into, DType dtype) const;
+  void* address(DType expected) const;
 
   std::shared_ptr<detail::TensorImpl> impl_;
 };

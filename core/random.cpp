@@ -24,7 +24,7 @@ RandomKey Generator::draw(const Shape& shape) {
     return {
         derive(counters.seed, for_rank, drawing_rank.value_or(this_rank().rank), counters.draws++),
         0};
-  const auto [step, first_sample, samples] = *batch.position;
+  const auto [step, first_sample, samples, filler] = *batch.position;
   const std::uint64_t key =
       derive(counters.seed, for_batch, step, module, batch.draws_by_module[module]++);
   const bool batch_major = !shape.empty() && shape[0] % samples == 0;

@@ -15,6 +15,7 @@ struct BatchPosition {
   std::uint64_t step = 0;
   std::int64_t first_sample = 0;
   std::int64_t samples = 1;
+  bool filler = false;  // the share is empty, and its one sample has weight 0
 };
 
 /// All of a rank's random state. It holds counters only, so a copy replays the same numbers.

@@ -159,7 +159,7 @@ Batch Batch::microbatch(std::int64_t index, std::int64_t count) const {
 
 void Batch::enter() const {
   detail::Generator::current().enter_batch(
-      detail::BatchPosition{step_, first_sample_, inputs.size(0)});
+      detail::BatchPosition{step_, first_sample_, inputs.size(0), samples == 0});
 }
 
 DataLoader::DataLoader(Dataset dataset, const ProcessGroup& group, DataLoaderOptions options) {
