@@ -29,7 +29,13 @@ class ShardGroup {
   ShardGroup& operator=(const ShardGroup&) = delete;
   virtual ~ShardGroup() = default;
 
+  virtual int rank() const = 0;
+  virtual int size() const = 0;
+  /// The ranks that the group's members have in the world.
+  virtual const std::vector<int>& members() const = 0;
   virtual void sum_over_ranks(const Array& array) = 0;
+  /// `all` gets every rank's `own`, in rank order. The ranks give equal sizes.
+  virtual void gather_from_ranks(const Array& all, const Array& own) = 0;
 };
 
 class SplitLayer;

@@ -160,6 +160,10 @@ void Communicator::sum_over_ranks(const Array& array) {
   all_reduce(array, ReduceOp::sum, "sharded state").wait();
 }
 
+void Communicator::gather_from_ranks(const Array& all, const Array& own) {
+  all_gather(all, own, "sharded state").wait();
+}
+
 void Communicator::leave() {
   std::vector<const Communicator*> groups{this};
   std::vector<Communicator*> all{this};

@@ -47,10 +47,9 @@ class Communicator final : public ShardGroup {
     return group.communicator_;
   }
 
-  int rank() const { return rank_; }
-  int size() const { return static_cast<int>(members_.size()); }
-  /// Their ranks in the world.
-  const std::vector<int>& members() const { return members_; }
+  int rank() const override { return rank_; }
+  int size() const override { return static_cast<int>(members_.size()); }
+  const std::vector<int>& members() const override { return members_; }
   const JobSettings& settings() const { return settings_; }
   const char* backend(Device device) const {
     return device.type == DeviceType::cuda && settings_.nccl ? "nccl" : transport_->name();
@@ -67,6 +66,7 @@ class Communicator final : public ShardGroup {
   /// This rank is one of the two.
   dist::Work transfer(const Array& data, int from, int to, std::string_view label);
   void sum_over_ranks(const Array& array) override;
+  void gather_from_ranks(const Array& all, const Array& own) override;
 
   std::shared_ptr<Communicator> split(int color, int key);
   /// The world's last call. A rank that still expects something of this one learns at once.
