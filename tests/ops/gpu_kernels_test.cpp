@@ -35,7 +35,7 @@ double tolerance_of(sg::DType dtype) {
 
 /// On aligned and on misaligned inputs. Results must be identical unless `rounded`.
 void expect_as_on_cpu(const Tensors& inputs, const std::function<Tensors(const Tensors&)>& function,
-                      bool rounded = true) {
+                      bool rounded = true, support::Nan nan = support::Nan::fails) {
   const auto run = [&](sg::Device device, std::int64_t offset) {
     Tensors copies;
     for (const Tensor& input : inputs) copies.push_back(placed(input, device, offset));
@@ -47,7 +47,7 @@ void expect_as_on_cpu(const Tensors& inputs, const std::function<Tensors(const T
     const Tensors actual = run(gpu, offset);
     for (std::size_t i = 0; i < expected.size(); ++i) {
       EXPECT_TRUE(rounded ? support::close(actual[i], expected[i], tolerance_of(actual[i].dtype()))
-                          : support::identical(actual[i], expected[i]))
+                          : support::identical(actual[i], expected[i], nan))
           << "result " << i << " at offset " << offset << " for " << inputs[0].dtype() << ' '
           << inputs[0].shape();
     }
@@ -94,7 +94,8 @@ TEST_F(GpuKernels, map_rounds_to_16_bits_as_the_cpu_does) {
   const auto narrow = [](const Tensors& x) {
     return Tensors{x[0].to(sg::bfloat16).to(sg::float32), x[0].to(sg::float16).to(sg::float32)};
   };
-  expect_as_on_cpu({sg::cat({edges, sg::exp(sg::randn({504}) * 8)})}, narrow, false);
+  expect_as_on_cpu({sg::cat({edges, sg::exp(sg::randn({504}) * 8)})}, narrow, false,
+                   support::Nan::matches_nan);
 }
 
 TEST_F(GpuKernels, map_follows_strides_in_wide_packs) {

@@ -2,8 +2,15 @@
 
 #include <fmt/core.h>
 
+#include <map>
+
 namespace op_tests {
 namespace {
+
+auto& families() {
+  static std::map<std::string, std::vector<Row> (*)()> by_name;
+  return by_name;
+}
 
 /// Odd multiples of 1/32 in a scrambled order, which repeats after 96.
 double made_up(std::int64_t position) {
@@ -44,12 +51,13 @@ std::string variant_as_json(const Case& test, const Variant& variant) {
 
 }  // namespace
 
+Family::Family(const char* name, std::vector<Row> (*rows)()) { families()[name] = rows; }
+
 const std::vector<Row>& op_table() {
   static const std::vector<Row> table = [] {
     std::vector<Row> rows;
-    for (const std::vector<Row>& family :
-         {creation_rows(), elementwise_rows(), reduction_rows(), shape_rows(), network_rows()}) {
-      rows.insert(rows.end(), family.begin(), family.end());
+    for (const auto& [family, rows_of_family] : families()) {
+      for (const Row& row : rows_of_family()) rows.emplace_back(row).family = family;
     }
     return rows;
   }();
@@ -105,7 +113,7 @@ std::string table_as_json() {
       return fmt::format(R"({{"pytorch":"{}","variants":{}}})", test.expression.pytorch,
                          test.expression.error.empty() ? json_list(variants(), run) : "[]");
     };
-    return fmt::format(R"({{"name":"{}","cases":{}}})", row.name,
+    return fmt::format(R"({{"family":"{}","name":"{}","cases":{}}})", row.family, row.name,
                        json_list(row.cases, case_as_json));
   });
 }

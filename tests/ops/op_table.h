@@ -90,13 +90,16 @@ struct Row {
   std::vector<Case> cases;
   /// The variants, by name, that only one of the two libraries accepts.
   std::vector<std::string> unlike_pytorch;
+  /// The name of the row's file, which the table fills in.
+  std::string family;
 };
 
-std::vector<Row> creation_rows();
-std::vector<Row> elementwise_rows();
-std::vector<Row> network_rows();
-std::vector<Row> reduction_rows();
-std::vector<Row> shape_rows();
+/// Each file rows/NAME.cpp defines one of these, which adds its rows to the table. PyTorch's
+/// answers to them are in tests/fixtures/ops/NAME.safetensors.
+struct Family {
+  Family(const char* name, std::vector<Row> (*rows)());
+};
+
 const std::vector<Row>& op_table();
 
 /// One way to make a case's inputs. PyTorch's answer to each is in the fixture.

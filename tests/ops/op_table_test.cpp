@@ -72,8 +72,9 @@ void expect_same(const std::vector<Tensor>& actual, const std::vector<Tensor>& e
     // Outside float64, the fixture holds no more than float32 does.
     const DType limit = precision == float64 || !is_floating_point(dtype) ? dtype : float32;
     EXPECT_EQ(actual[i].dtype(), dtype) << what << ' ' << i;
-    EXPECT_TRUE(
-        support::close(actual[i], expected[i], std::max(tolerance_of(dtype), tolerance_of(limit))))
+    EXPECT_TRUE(support::close(actual[i], expected[i],
+                               std::max(tolerance_of(dtype), tolerance_of(limit)),
+                               support::Nan::matches_nan))
         << what << ' ' << i;
   }
 }
@@ -88,7 +89,7 @@ class OpTest : public testing::Test {
   explicit OpTest(const Row& row) : row_(row) {}
 
   void TestBody() override {
-    PyTorchAnswers answers(row_.name);
+    PyTorchAnswers answers(row_);
     for (const Case& test : row_.cases) {
       SCOPED_TRACE(test.expression.text);
       test.expression.error.empty() ? check_case(test, answers) : check_error(test);

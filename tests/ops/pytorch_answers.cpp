@@ -2,13 +2,16 @@
 
 #include <stdexcept>
 
+#include "support/checks.h"
+
 namespace op_tests {
 namespace {
 
 constexpr const char* stale = "the fixture does not fit this row: run tests/fixtures/make_ops.py";
 
-std::vector<double> read_reversed(const std::string& key) {
-  static const SafetensorsFile file(SHARDGRAD_SOURCE_DIR "/tests/fixtures/ops.safetensors");
+std::vector<double> read_reversed(const Row& row, const char* suffix) {
+  const SafetensorsFile file(support::fixture("ops/" + row.family + ".safetensors"));
+  const std::string key = row.name + suffix;
   if (!file.contains(key)) throw std::runtime_error(stale);
   const std::vector<double> numbers = file.read(key).to_vector<double>();
   return {numbers.rbegin(), numbers.rend()};
@@ -38,8 +41,8 @@ std::vector<Tensor> take_tensors(std::vector<double>& numbers, int count) {
 
 }  // namespace
 
-PyTorchAnswers::PyTorchAnswers(const std::string& op)
-    : wide_(read_reversed(op + ".wide")), narrow_(read_reversed(op + ".narrow")) {}
+PyTorchAnswers::PyTorchAnswers(const Row& row)
+    : wide_(read_reversed(row, ".wide")), narrow_(read_reversed(row, ".narrow")) {}
 
 std::optional<Result> PyTorchAnswers::next(const Variant& variant) {
   std::vector<double>& numbers = variant.dtype == float64 ? wide_ : narrow_;

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <optional>
-#include <string>
 #include <vector>
 
 #include "ops/op_table.h"
@@ -17,7 +16,7 @@ struct Result {
 /// Reads one op's part of the fixture, whose layout tests/fixtures/make_ops.py describes.
 class PyTorchAnswers {
  public:
-  explicit PyTorchAnswers(const std::string& op);
+  explicit PyTorchAnswers(const Row& row);
 
   /// Answers come in the order of the cases and their variants. None means that PyTorch refuses.
   std::optional<Result> next(const Variant& variant);

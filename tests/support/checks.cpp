@@ -11,7 +11,8 @@ using testing::AssertionFailure;
 using testing::AssertionResult;
 using testing::AssertionSuccess;
 
-AssertionResult close(const sg::Tensor& actual, const sg::Tensor& expected, double tolerance) {
+AssertionResult close(const sg::Tensor& actual, const sg::Tensor& expected, double tolerance,
+                      Nan nan) {
   if (!actual.defined() || !expected.defined())
     return AssertionFailure() << "a tensor is undefined";
   if (actual.shape() != expected.shape()) {
@@ -20,7 +21,8 @@ AssertionResult close(const sg::Tensor& actual, const sg::Tensor& expected, doub
   const std::vector<double> got = actual.to_vector<double>();
   const std::vector<double> wanted = expected.to_vector<double>();
   for (std::size_t i = 0; i < got.size(); ++i) {
-    if (got[i] == wanted[i] || (std::isnan(got[i]) && std::isnan(wanted[i]))) continue;
+    if (got[i] == wanted[i]) continue;
+    if (nan == Nan::matches_nan && std::isnan(got[i]) && std::isnan(wanted[i])) continue;
     if (std::isfinite(wanted[i]) &&
         std::abs(got[i] - wanted[i]) <= tolerance * (1 + std::abs(wanted[i])))
       continue;
@@ -32,8 +34,8 @@ AssertionResult close(const sg::Tensor& actual, const sg::Tensor& expected, doub
   return AssertionSuccess();
 }
 
-AssertionResult identical(const sg::Tensor& actual, const sg::Tensor& expected) {
-  const AssertionResult values = close(actual, expected, 0);
+AssertionResult identical(const sg::Tensor& actual, const sg::Tensor& expected, Nan nan) {
+  const AssertionResult values = close(actual, expected, 0, nan);
   if (!values) return values;
   if (actual.dtype() != expected.dtype()) {
     return AssertionFailure() << "dtype " << actual.dtype() << ", expected " << expected.dtype();

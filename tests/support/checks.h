@@ -14,11 +14,15 @@ namespace sg = shardgrad;
 
 namespace support {
 
-/// Equal shapes, and |actual - expected| <= tolerance (1 + |expected|) everywhere. NaN matches NaN.
+/// Two runs that both went wrong agree on NaN, so a test that expects one must say so.
+enum class Nan : std::uint8_t { fails, matches_nan };
+
+/// Equal shapes, and |actual - expected| <= tolerance (1 + |expected|) everywhere.
 testing::AssertionResult close(const sg::Tensor& actual, const sg::Tensor& expected,
-                               double tolerance = 1e-5);
+                               double tolerance = 1e-5, Nan nan = Nan::fails);
 /// Equal dtypes, shapes and values.
-testing::AssertionResult identical(const sg::Tensor& actual, const sg::Tensor& expected);
+testing::AssertionResult identical(const sg::Tensor& actual, const sg::Tensor& expected,
+                                   Nan nan = Nan::fails);
 /// `action` throws an `sg::Error` whose message has all of `parts`.
 testing::AssertionResult fails_with(const std::function<void()>& action,
                                     std::initializer_list<std::string_view> parts);

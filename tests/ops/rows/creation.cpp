@@ -1,8 +1,9 @@
 #include "ops/op_table.h"
 
 namespace op_tests {
+namespace {
 
-std::vector<Row> creation_rows() {
+std::vector<Row> rows() {
   // Random ops appear with what is certain about them; random_test.cpp has their statistics.
   return {
       {"tensor",
@@ -66,4 +67,7 @@ std::vector<Row> creation_rows() {
   };
 }
 
+const Family family("creation", rows);
+
+}  // namespace
 }  // namespace op_tests

@@ -1,8 +1,9 @@
 #include "ops/op_table.h"
 
 namespace op_tests {
+namespace {
 
-std::vector<Row> elementwise_rows() {
+std::vector<Row> rows() {
   const Input row = reals({3});
   const Input column = reals({2, 1});
   const Input positive = positives({2, 3});
@@ -149,4 +150,7 @@ std::vector<Row> elementwise_rows() {
   };
 }
 
+const Family family("elementwise", rows);
+
+}  // namespace
 }  // namespace op_tests

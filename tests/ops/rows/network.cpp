@@ -1,8 +1,9 @@
 #include "ops/op_table.h"
 
 namespace op_tests {
+namespace {
 
-std::vector<Row> network_rows() {
+std::vector<Row> rows() {
   const Input row = reals({3});
   const Input small = fractions({2, 3});
   const Input classes = indices({2}, {2, 0});
@@ -118,4 +119,7 @@ std::vector<Row> network_rows() {
   };
 }
 
+const Family family("network", rows);
+
+}  // namespace
 }  // namespace op_tests

@@ -1,8 +1,9 @@
 #include "ops/op_table.h"
 
 namespace op_tests {
+namespace {
 
-std::vector<Row> reduction_rows() {
+std::vector<Row> rows() {
   const Input tied = edges({1, 3, 3, 0, 0});
   const Input with_nan = edges({1, NAN, 3, 0});
   const Input sparse{{2, 3}, {0, 1, 2, 0, 0, 3}};
@@ -86,4 +87,7 @@ std::vector<Row> reduction_rows() {
   };
 }
 
+const Family family("reductions", rows);
+
+}  // namespace
 }  // namespace op_tests

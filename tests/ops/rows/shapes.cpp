@@ -1,8 +1,9 @@
 #include "ops/op_table.h"
 
 namespace op_tests {
+namespace {
 
-std::vector<Row> shape_rows() {
+std::vector<Row> rows() {
   const Input picks = indices({2, 4}, {0, 2, 2, 1, 1, 0, 0, 0});
   return {
       {"detach", {{{matrix}, SAME(a.detach() * a)}}},
@@ -94,4 +95,7 @@ std::vector<Row> shape_rows() {
   };
 }
 
+const Family family("shapes", rows);
+
+}  // namespace
 }  // namespace op_tests
