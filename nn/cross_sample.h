@@ -1,0 +1,34 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "shardgrad/nn/module.h"
+
+namespace shardgrad::nn {
+
+/// A module whose result for one sample depends on the other samples of the batch, as BatchNorm's
+/// does. A data-parallel wrapper connects it to the ranks that hold the rest of the batch.
+class CrossSampleModule : public Module {
+ public:
+  /// Replaces a tensor by its sum over the ranks, which must all give the same label.
+  using AllReduce = std::function<void(const Tensor& tensor, const std::string& label)>;
+  void connect(AllReduce all_reduce) { all_reduce_ = std::move(all_reduce); }
+
+ protected:
+  /// Turns a sum over this rank's samples into the sum over the whole batch, differentiably. The
+  /// filler sample of an empty share counts for nothing. Every rank must call it.
+  Tensor sum_over_batch(const Tensor& own_sum) const;
+  /// The plain sum over the ranks. The function may outlive the module.
+  std::function<Tensor(const Tensor&)> sum_over_ranks() const;
+
+ private:
+  AllReduce all_reduce_;
+};
+
+/// Those in a model, the model itself included.
+std::vector<CrossSampleModule*> cross_sample_modules(Module& model);
+
+}  // namespace shardgrad::nn
