@@ -8,8 +8,8 @@ list(REMOVE_ITEM SHARDGRAD_PUBLIC_HEADERS
   autograd/anomaly.h autograd/leaf.h autograd/node.h autograd/placement.h autograd/split_layer.h
   autograd/tensor_impl.h autograd/ops/support.h optim/gradients.h optim/state_reader.h)
 list(PREPEND SHARDGRAD_PUBLIC_HEADERS
-  core/cuda.h core/device.h core/dtype.h core/error.h core/memory.h core/scalar.h core/scoped.h
-  core/shape.h core/trace.h
+  core/cuda.h core/device.h core/dtype.h core/error.h core/file.h core/json.h core/memory.h
+  core/scalar.h core/scoped.h core/shape.h core/trace.h
   kernels/threads.h
   distributed/data/dataset.h distributed/data/loader.h distributed/data/sampler.h)
 

@@ -94,3 +94,10 @@ void AtomicFile::commit() {
 }
 
 }  // namespace shardgrad::detail
+
+void shardgrad::write_file_atomically(const std::filesystem::path& path,
+                                      std::string_view contents) {
+  detail::AtomicFile file(path);
+  file.write(std::as_bytes(std::span(contents)));
+  file.commit();
+}

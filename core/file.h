@@ -5,8 +5,14 @@
 #include <filesystem>
 #include <memory>
 #include <span>
+#include <string_view>
 
-namespace shardgrad::detail {
+namespace shardgrad {
+
+/// The file keeps its old contents until the new ones are whole, even if the machine stops.
+void write_file_atomically(const std::filesystem::path& path, std::string_view contents);
+
+namespace detail {
 
 /// A regular file, open for reading. Errors name the path and the system's reason.
 class InputFile {
@@ -49,4 +55,5 @@ class AtomicFile {
   int descriptor_;
 };
 
-}  // namespace shardgrad::detail
+}  // namespace detail
+}  // namespace shardgrad

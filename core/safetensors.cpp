@@ -4,7 +4,8 @@
 #include <array>
 #include <bit>
 #include <nlohmann/json.hpp>
-#include <set>
+
+#include "shardgrad/core/json.h"
 
 namespace shardgrad::detail {
 namespace {
@@ -14,7 +15,7 @@ using Json = nlohmann::json;
 static_assert(std::endian::native == std::endian::little);
 constexpr std::int64_t length_bytes = 8;
 constexpr std::uint64_t largest_header = 100'000'000;
-constexpr std::int64_t most_values = 2'000'000;
+constexpr JsonLimits header_limits{.depth = 8, .values = 2'000'000, .unique_keys = true};
 constexpr const char* metadata_key = "__metadata__";
 constexpr std::array<std::string_view, 8> dtype_names{"BOOL", "U8",   "I32", "I64",
                                                       "F16",  "BF16", "F32", "F64"};
@@ -28,48 +29,6 @@ template <class... Values>
 void expect(bool holds, fmt::format_string<const Values&...> text, const Values&... values) {
   if (!holds) throw Malformed(fmt::format(text, values...));
 }
-
-/// A first pass that builds nothing, and refuses what the parser would accept in silence.
-class StrictSyntax final : public Json::json_sax_t {
- public:
-  bool start_object(std::size_t /*size*/) override {
-    expect(open_.size() < 8, "the header is nested too deeply");
-    open_.emplace_back();
-    return count_value();
-  }
-  bool end_object() override {
-    open_.pop_back();
-    return true;
-  }
-  bool start_array(std::size_t size) override { return start_object(size); }
-  bool end_array() override { return end_object(); }
-  bool key(std::string& name) override {
-    expect(open_.back().insert(name).second, "duplicate key '{}'", name);
-    return true;
-  }
-  bool null() override { return count_value(); }
-  bool boolean(bool /*value*/) override { return count_value(); }
-  bool number_integer(std::int64_t /*value*/) override { return count_value(); }
-  bool number_unsigned(std::uint64_t /*value*/) override { return count_value(); }
-  bool number_float(double /*value*/, const std::string& /*text*/) override {
-    return count_value();
-  }
-  bool string(std::string& /*value*/) override { return count_value(); }
-  bool binary(binary_t& /*value*/) override { return count_value(); }
-  bool parse_error(std::size_t position, const std::string& /*token*/,
-                   const Json::exception& /*error*/) override {
-    throw Malformed(fmt::format("the header is not valid JSON at byte {}", position));
-  }
-
- private:
-  bool count_value() {
-    expect(++values_ <= most_values, "the header has more than {} values", most_values);
-    return true;
-  }
-
-  std::vector<std::set<std::string>> open_;
-  std::int64_t values_ = 0;
-};
 
 std::vector<std::int64_t> sizes_in(const Json& tensor, const std::string& name, const char* field) {
   const auto is_size = [](const Json& n) {
@@ -153,9 +112,9 @@ void SafetensorsReader::parse_header() {
   file_.read(length_bytes, std::as_writable_bytes(std::span(text)));
   // The parser would take a zero byte for the end, and ignore what follows.
   expect(text.find('\0') == std::string::npos, "the header has a zero byte");
-  StrictSyntax syntax;
-  expect(text.starts_with('{') && Json::sax_parse(text, &syntax),
-         "the header is not a JSON object");
+  expect(text.starts_with('{'), "the header is not a JSON object");
+  if (const auto fault = find_json_fault(text, header_limits))
+    throw Malformed("the header " + *fault);
   const Json header = Json::parse(text);
   for (const auto& [name, value] : header.items()) {
     if (name != metadata_key) {

@@ -11,8 +11,10 @@ target_link_libraries(sample_support
 shardgrad_unify(sample_support)
 shardgrad_precompile(sample_support <shardgrad/shardgrad.h> <fmt/core.h> <chrono> <fstream>)
 
-foreach(program train_gpt train_mlp train_transformer generate)
-  add_library(${program}_main OBJECT ${program}.cpp)  # the tests link it to the simulator too
+file(GLOB programs CONFIGURE_DEPENDS *.cpp)
+foreach(source IN LISTS programs)
+  cmake_path(GET source STEM program)
+  add_library(${program}_main OBJECT ${source})  # the tests link it to the simulator too
   target_link_libraries(${program}_main PUBLIC sample_support)
   shardgrad_precompile(${program}_main REUSE_FROM sample_support)
   add_executable(${program})

@@ -7,6 +7,7 @@
 
 #include "shardgrad/core/check.h"
 #include "shardgrad/core/file.h"
+#include "shardgrad/core/json.h"
 
 namespace shardgrad::detail {
 namespace {
@@ -16,7 +17,7 @@ using Json = nlohmann::json;
 constexpr const char* format_name = "shardgrad checkpoint";
 constexpr int format_version = 1;
 constexpr std::int64_t largest_manifest = 64 << 20;
-constexpr std::int64_t most_values = 2'000'000;
+constexpr JsonLimits manifest_limits{.depth = 8, .values = 2'000'000};
 constexpr std::string_view shard_prefix = "shard-";
 constexpr std::string_view shard_suffix = ".safetensors";
 
@@ -52,15 +53,6 @@ Manifest::Entry entry_in(const Json& json) {
   return entry;
 }
 
-Json bounded_json(std::string_view text) {
-  std::int64_t values = 0;
-  return Json::parse(text, [&](int depth, Json::parse_event_t /*event*/, const Json& /*value*/) {
-    if (depth > 8 || ++values > most_values)
-      throw std::invalid_argument("it is too deep or too long");
-    return true;
-  });
-}
-
 }  // namespace
 
 std::string shard_name(int rank) {
@@ -86,8 +78,10 @@ FileSummary FileSummary::of(const std::filesystem::path& path) {
 }
 
 Manifest Manifest::parse(std::string_view text, const std::string& source) {
+  if (const auto fault = find_json_fault(text, manifest_limits))
+    fail("{} is corrupt or truncated: it {}", source, *fault);
   try {
-    Json json = bounded_json(text);
+    Json json = Json::parse(text);
     check(json.at("format") == format_name, "{} is not a checkpoint's manifest", source);
     const std::int64_t stated = count_in(json.at("crc32"));
     json.erase("crc32");
@@ -107,8 +101,6 @@ Manifest Manifest::parse(std::string_view text, const std::string& source) {
                               static_cast<std::uint32_t>(count_in(file.at("crc32")))};
     }
     return manifest;
-  } catch (const Json::parse_error& error) {
-    fail("{} is corrupt or truncated: it is not valid JSON at byte {}", source, error.byte);
   } catch (const Json::exception& error) {
     fail("{} is corrupt: {}", source, error.what());
   } catch (const std::invalid_argument& error) {
@@ -142,9 +134,7 @@ void Manifest::write(const std::filesystem::path& checkpoint) const {
   json["crc32"] = own_checksum;
   const std::string text = json.dump(1) + '\n';
   parse(text, "the new manifest");  // what is over a limit could never be read back
-  AtomicFile file(checkpoint / manifest_name);
-  file.write(std::as_bytes(std::span(text)));
-  file.commit();
+  write_file_atomically(checkpoint / manifest_name, text);
 }
 
 }  // namespace shardgrad::detail

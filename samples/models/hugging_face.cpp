@@ -236,7 +236,7 @@ void save(const fs::path& folder, const Gpt& model, const Tokenizer& tokenizer,
                   {"bos_token_id", end_of_text},
                   {"eos_token_id", end_of_text}};
   tokenizer.copy_files(folder);
-  replace_file(folder / "config.json", json.dump(2) + '\n');
+  sg::write_file_atomically(folder / "config.json", json.dump(2) + '\n');
 }
 
 }  // namespace samples::hugging_face

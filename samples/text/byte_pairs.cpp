@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <queue>
 
-#include "text/files.h"
 #include "training/require.h"
 
 namespace samples {
@@ -15,8 +14,11 @@ std::map<std::string, char> bytes_by_letter() {
   char32_t spare = 256;
   for (char32_t byte = 0; byte < 256; ++byte) {
     const bool visible = (byte > ' ' && byte < 0x7F) || (byte > 0xA0 && byte != 0xAD);
-    std::string letter;
-    append_utf8(letter, visible ? byte : spare++);
+    const char32_t code = visible ? byte : spare++;
+    // In UTF-8 each of them takes one byte or two.
+    const std::string letter = code < 0x80 ? std::string{static_cast<char>(code)}
+                                           : std::string{static_cast<char>(0xC0U | code >> 6U),
+                                                         static_cast<char>(0x80U | (code & 0x3FU))};
     bytes[letter] = static_cast<char>(byte);
   }
   return bytes;

@@ -1,5 +1,7 @@
 #include "text/files.h"
 
+#include <iconv.h>
+
 #include <cerrno>
 #include <cstring>
 #include <fstream>
@@ -23,34 +25,23 @@ std::string read_file(const fs::path& path) {
   return contents;
 }
 
-void append_utf8(std::string& text, char32_t letter) {
-  const int followers = letter < 0x80 ? 0 : letter < 0x800 ? 1 : letter < 0x10000 ? 2 : 3;
-  text +=
-      static_cast<char>((followers == 0 ? 0 : 0xFF80U >> followers) | letter >> (6 * followers));
-  for (int i = followers - 1; i >= 0; --i)
-    text += static_cast<char>(0x80U | (letter >> (6 * i) & 0x3FU));
-}
-
-static std::string from_utf16(std::string_view bytes, bool big_endian, const fs::path& path) {
-  const auto unit = [&](std::size_t at) -> char32_t {
-    require(at + 1 < bytes.size(), "{} is UTF-16, and ends in the middle of a letter",
-            path.string());
-    const auto byte = [&](bool second) {
-      return static_cast<unsigned char>(bytes[at + (second ? 1 : 0)]);
-    };
-    return byte(!big_endian) << 8U | byte(big_endian);
-  };
-  std::string text;
-  for (std::size_t at = 2; at < bytes.size(); at += 2) {
-    char32_t letter = unit(at);
-    if (letter >= 0xD800 && letter < 0xE000) {
-      at += 2;
-      require(letter < 0xDC00 && unit(at) >= 0xDC00 && unit(at) < 0xE000,
-              "{} is not valid UTF-16 at byte {}", path.string(), at - 2);
-      letter = 0x10000 + ((letter - 0xD800) << 10U) + (unit(at) - 0xDC00);
-    }
-    append_utf8(text, letter);
-  }
+/// `bytes` start with a byte-order mark, which tells iconv their order.
+static std::string from_utf16(std::string bytes, const fs::path& path) {
+  iconv_t converter = iconv_open("UTF-8", "UTF-16");
+  require(reinterpret_cast<std::intptr_t>(converter) != -1,
+          "{} is UTF-16, which this system cannot decode; save it as UTF-8", path.string());
+  std::string text(bytes.size() / 2 * 3, '\0');  // two bytes become at most three
+  char* input = bytes.data();
+  char* output = text.data();
+  std::size_t unread = bytes.size();
+  std::size_t room = text.size();
+  iconv(converter, &input, &unread, &output, &room);
+  const bool cut_short = errno == EINVAL;
+  iconv_close(converter);
+  require(unread == 0 || !cut_short, "{} is UTF-16, and ends in the middle of a letter",
+          path.string());
+  require(unread == 0, "{} is not valid UTF-16 at byte {}", path.string(), bytes.size() - unread);
+  text.resize(text.size() - room);
   return text;
 }
 
@@ -60,7 +51,7 @@ std::string read_text(const fs::path& path) {
   require(!text.starts_with("\xFF\xFE\0\0"sv) && !text.starts_with("\0\0\xFE\xFF"sv),
           "{} is UTF-32; save it as UTF-8", path.string());
   if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF"))
-    text = from_utf16(text, text[0] == '\xFE', path);
+    text = from_utf16(std::move(text), path);
   std::size_t kept = 0;
   for (std::size_t at = text.starts_with("\xEF\xBB\xBF") ? 3 : 0; at < text.size(); ++at) {
     if (text[at] != '\r' || text[at + 1] != '\n') text[kept++] = text[at];
@@ -86,37 +77,12 @@ static std::string without_non_finite(std::string_view text) {
 }
 
 nlohmann::json read_json(const fs::path& path) {
-  nlohmann::json json;
-  try {
-    json = nlohmann::json::parse(without_non_finite(read_text(path)));
-  } catch (const nlohmann::json::exception& error) {
-    const std::string_view reason = error.what();
-    require(false, "{} is not valid JSON:{:.200}", path.string(),
-            reason.substr(reason.find(']') + 1));
-  }
+  const std::string text = without_non_finite(read_text(path));
+  const std::optional<std::string> fault = sg::find_json_fault(text, {.depth = 64});
+  require(!fault, "{} {}", path.string(), fault.value_or(""));
+  nlohmann::json json = nlohmann::json::parse(text);
   require(json.is_object(), "{} is not a JSON object", path.string());
-  // Copying and printing a value recurse.
-  std::vector<const nlohmann::json*> level{&json};
-  for (int depth = 0; !level.empty(); ++depth) {
-    require(depth < 64, "{} is nested too deeply", path.string());
-    for (const nlohmann::json* value : std::exchange(level, {})) {
-      for (const nlohmann::json& inner : *value) {
-        if (inner.is_structured()) level.push_back(&inner);
-      }
-    }
-  }
   return json;
-}
-
-void replace_file(const fs::path& path, const std::string& contents) {
-  require(!exists(path) || is_regular_file(path), "cannot write {}: not a regular file",
-          path.string());
-  const fs::path draft = path.string() + ".partial";
-  std::ofstream file(draft, std::ios::binary);
-  file << contents;
-  file.close();
-  require(file.good(), "cannot write {}: {}", path.string(), std::strerror(errno));
-  fs::rename(draft, path);
 }
 
 }  // namespace samples

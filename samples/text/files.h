@@ -12,9 +12,4 @@ std::string read_text(const std::filesystem::path& path);
 /// A JSON object.
 nlohmann::json read_json(const std::filesystem::path& path);
 
-/// The old contents stay until the new are whole.
-void replace_file(const std::filesystem::path& path, const std::string& contents);
-
-void append_utf8(std::string& text, char32_t letter);
-
 }  // namespace samples

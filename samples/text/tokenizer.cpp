@@ -190,7 +190,8 @@ void Tokenizer::copy_files(const fs::path& folder) const {
   if (is_bytes()) return;
   for (const char* name : {"vocab.json", "merges.txt", "tokenizer.json", "tokenizer_config.json",
                            "special_tokens_map.json", "added_tokens.json"}) {
-    if (fs::exists(folder_ / name)) replace_file(folder / name, read_text(folder_ / name));
+    if (fs::exists(folder_ / name))
+      sg::write_file_atomically(folder / name, read_text(folder_ / name));
   }
 }
 

@@ -2,7 +2,6 @@
 
 #include "charts.h"
 #include "commands.h"
-#include "text/files.h"
 #include "training/command_line.h"
 #include "training/require.h"
 
@@ -159,8 +158,8 @@ int report_command(int argc, char** argv) {
                      "the page would replace the trace {}", path);
     traces.push_back(TraceSummary::read(path));
   }
-  samples::replace_file(output,
-                        head + overview(traces) + pictures(traces) + tables(traces) + "</html>\n");
+  sg::write_file_atomically(
+      output, head + overview(traces) + pictures(traces) + tables(traces) + "</html>\n");
   for (const TraceSummary& trace : traces)
     fmt::print("{}: {} a step. {}\n", trace.title, milliseconds(trace.mean_step), verdict(trace));
   fmt::print("wrote {}\n", output);
