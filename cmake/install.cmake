@@ -3,7 +3,8 @@
 include(GNUInstallDirs)
 include(CMakePackageConfigHelpers)
 
-install(TARGETS shardgrad EXPORT shardgrad INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+install(TARGETS shardgrad shardgrad_testing EXPORT shardgrad
+        INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(FILES ${PROJECT_BINARY_DIR}/include/shardgrad/shardgrad.h
         DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/shardgrad)
 install(DIRECTORY ${short_root}/ DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
@@ -11,6 +12,9 @@ foreach(header IN LISTS SHARDGRAD_PUBLIC_HEADERS)
   cmake_path(GET header PARENT_PATH folder)
   install(FILES ${header} DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/shardgrad/${folder})
 endforeach()
+install(FILES ${kit_folder}/testing.h DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/shardgrad)
+install(FILES ${kit_folder}/close.h ${kit_folder}/ops.h
+        DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/shardgrad/testing)
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/shardgrad)
 install(EXPORT shardgrad NAMESPACE shardgrad:: FILE targets.cmake DESTINATION ${package_folder})

@@ -1,7 +1,8 @@
 shardgrad_require(GTest "libgtest-dev and libgmock-dev" CONFIG)
 include(GoogleTest)
 
-add_library(test_support STATIC support/checks.cpp support/gpt_runs.cpp support/process.cpp)
+add_library(test_support STATIC support/checks.cpp support/gpt_runs.cpp support/process.cpp
+  $<TARGET_OBJECTS:shardgrad_testing_objects>)
 target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(test_support PUBLIC
   shardgrad_headers fmt::fmt nlohmann_json::nlohmann_json GTest::gmock)
@@ -33,7 +34,7 @@ function(shardgrad_test_folder folder)
   shardgrad_test_program(test_${folder} ${folder}_tests shardgrad ${folder} "")
 endfunction()
 
-foreach(folder IN LISTS SHARDGRAD_FOLDERS ITEMS ops)
+foreach(folder IN LISTS SHARDGRAD_FOLDERS ITEMS ops kit)
   if(folder STREQUAL kernels)  # they are tested through the ops
     continue()
   endif()

@@ -1,15 +1,11 @@
 #pragma once
 
 #include <shardgrad/shardgrad.h>
-
-#include <vector>
+#include <shardgrad/testing/ops.h>
 
 namespace op_tests {
 
 /// Every device that the ops are tested on. The first is the CPU.
-inline std::vector<shardgrad::Device> devices() {
-  if (shardgrad::cuda::is_available()) return {shardgrad::cpu, shardgrad::cuda::device()};
-  return {shardgrad::cpu, shardgrad::Device::parse("cpu:1")};
-}
+using shardgrad::testing::devices;
 
 }  // namespace op_tests

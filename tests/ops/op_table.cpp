@@ -99,13 +99,6 @@ bool is_differentiated(const Input& input, const Variant& variant) {
   return !input.dtype && is_floating_point(variant.dtype);
 }
 
-Tensor output_gradient(const Tensor& output, std::size_t position) {
-  std::vector<double> values(output.numel());
-  for (std::size_t i = 0; i < values.size(); ++i)
-    values[i] = static_cast<double>((3 * i + position) % 7) / 4 - 0.625;
-  return from_data(values, output.shape(), like(output));
-}
-
 std::string table_as_json() {
   return json_list(op_table(), [](const Row& row) {
     const auto case_as_json = [](const Case& test) {

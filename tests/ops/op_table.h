@@ -1,6 +1,8 @@
 #pragma once
 
+#include <gtest/gtest.h>
 #include <shardgrad/shardgrad.h>
+#include <shardgrad/testing/ops.h>
 
 #include <cmath>
 #include <cstdint>
@@ -12,6 +14,8 @@
 namespace op_tests {
 
 using namespace shardgrad;
+namespace testing = ::testing;
+namespace kit = shardgrad::testing;
 
 /// A recipe for one argument. Unless its dtype is fixed, it is tried in every one.
 struct Input {
@@ -121,7 +125,7 @@ std::vector<Tensor> make_inputs(const Case& test, const Variant& variant, Device
 /// Whether this input gets a gradient.
 bool is_differentiated(const Input& input, const Variant& variant);
 /// The gradient that is fed to an output. make_ops.py has the same formula.
-Tensor output_gradient(const Tensor& output, std::size_t position);
+using kit::output_gradient;
 
 /// The table with all its inputs, for tests/fixtures/make_ops.py.
 std::string table_as_json();

@@ -44,11 +44,11 @@ std::vector<Tensor> take_tensors(std::vector<double>& numbers, int count) {
 PyTorchAnswers::PyTorchAnswers(const Row& row)
     : wide_(read_reversed(row, ".wide")), narrow_(read_reversed(row, ".narrow")) {}
 
-std::optional<Result> PyTorchAnswers::next(const Variant& variant) {
+std::optional<kit::Answer> PyTorchAnswers::next(const Variant& variant) {
   std::vector<double>& numbers = variant.dtype == float64 ? wide_ : narrow_;
   const int outputs = take<int>(numbers);
   if (outputs < 0) return std::nullopt;
-  Result result{take_tensors(numbers, outputs)};
+  kit::Answer result{take_tensors(numbers, outputs)};
   result.gradients = take_tensors(numbers, take<int>(numbers));
   return result;
 }

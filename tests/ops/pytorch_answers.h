@@ -7,19 +7,13 @@
 
 namespace op_tests {
 
-struct Result {
-  std::vector<Tensor> outputs;
-  /// One for each input that is differentiated.
-  std::vector<Tensor> gradients;
-};
-
 /// Reads one op's part of the fixture, whose layout tests/fixtures/make_ops.py describes.
 class PyTorchAnswers {
  public:
   explicit PyTorchAnswers(const Row& row);
 
   /// Answers come in the order of the cases and their variants. None means that PyTorch refuses.
-  std::optional<Result> next(const Variant& variant);
+  std::optional<kit::Answer> next(const Variant& variant);
   bool exhausted() const { return wide_.empty() && narrow_.empty(); }
 
  private:

@@ -1,6 +1,7 @@
 #include "support/checks.h"
 
-#include <cmath>
+#include <shardgrad/testing/close.h>
+
 #include <cstdlib>
 #include <fstream>
 #include <sstream>
@@ -11,41 +12,23 @@ using testing::AssertionFailure;
 using testing::AssertionResult;
 using testing::AssertionSuccess;
 
+static AssertionResult compare(const sg::Tensor& actual, const sg::Tensor& expected,
+                               const sg::testing::CloseOptions& options) {
+  const std::string fault = sg::testing::mismatch(actual, expected, options);
+  return fault.empty() ? AssertionSuccess() : AssertionFailure() << fault;
+}
+
 AssertionResult close(const sg::Tensor& actual, const sg::Tensor& expected, double tolerance,
                       Nan nan) {
-  if (!actual.defined() || !expected.defined())
-    return AssertionFailure() << "a tensor is undefined";
-  if (actual.shape() != expected.shape()) {
-    return AssertionFailure() << "shape " << actual.shape() << ", expected " << expected.shape();
-  }
-  const std::vector<double> got = actual.to_vector<double>();
-  const std::vector<double> wanted = expected.to_vector<double>();
-  for (std::size_t i = 0; i < got.size(); ++i) {
-    if (got[i] == wanted[i]) continue;
-    if (nan == Nan::matches_nan && std::isnan(got[i]) && std::isnan(wanted[i])) continue;
-    if (std::isfinite(wanted[i]) &&
-        std::abs(got[i] - wanted[i]) <= tolerance * (1 + std::abs(wanted[i])))
-      continue;
-    return AssertionFailure() << "element " << i << " is " << got[i] << ", expected " << wanted[i]
-                              << "\n"
-                              << actual << "\n"
-                              << expected;
-  }
-  return AssertionSuccess();
+  return compare(actual, expected,
+                 {.rtol = tolerance,
+                  .atol = tolerance,
+                  .equal_nan = nan == Nan::matches_nan,
+                  .check_dtype = false});
 }
 
 AssertionResult identical(const sg::Tensor& actual, const sg::Tensor& expected, Nan nan) {
-  const AssertionResult values = close(actual, expected, 0, nan);
-  if (!values) return values;
-  if (actual.dtype() != expected.dtype()) {
-    return AssertionFailure() << "dtype " << actual.dtype() << ", expected " << expected.dtype();
-  }
-  // Doubles cannot tell large integers apart.
-  if (actual.dtype() == sg::int64 &&
-      actual.to_vector<std::int64_t>() != expected.to_vector<std::int64_t>()) {
-    return AssertionFailure() << actual << ", expected " << expected;
-  }
-  return AssertionSuccess();
+  return compare(actual, expected, {.rtol = 0, .atol = 0, .equal_nan = nan == Nan::matches_nan});
 }
 
 AssertionResult fails_with(const std::function<void()>& action,
