@@ -14,6 +14,7 @@ std::int64_t get_device_memory(Device device) {
   return detail::Gpu::of(device).properties().memory_bytes;
 }
 void synchronize(Device device) { detail::Gpu::of(device).synchronize(); }
+CUstream_st* current_stream(Device device) { return detail::Gpu::of(device).stream(); }
 void set_allow_tf32(bool allow) { tf32_allowed = allow; }
 bool allow_tf32() { return tf32_allowed; }
 

@@ -13,6 +13,9 @@ namespace shardgrad::kernels::functor {
 template <class T>
 concept Real = std::floating_point<T>;
 
+/// The base of functors that take many instructions. A GPU computes those one element at a time.
+struct Long {};
+
 // clang-format off
 struct Copy { SHARDGRAD_INLINE auto operator()(auto x) const { return x; } };
 struct Add { SHARDGRAD_INLINE auto operator()(auto a, auto b) const { return a + b; } };
@@ -35,16 +38,21 @@ struct Where { SHARDGRAD_INLINE auto operator()(auto keep, auto a, auto b) const
 
 struct Abs { SHARDGRAD_INLINE auto operator()(auto x) const { return x <= 0 ? 0 - x : x; } };
 struct Sign { SHARDGRAD_INLINE int operator()(auto x) const { return (x > 0 ? 1 : 0) - (x < 0 ? 1 : 0); } };
+struct Floor { SHARDGRAD_INLINE auto operator()(Real auto x) const { return std::floor(x); } };
+struct Ceil { SHARDGRAD_INLINE auto operator()(Real auto x) const { return std::ceil(x); } };
+struct Round { SHARDGRAD_INLINE auto operator()(Real auto x) const { return std::rint(x); } };
 struct Exp { SHARDGRAD_INLINE auto operator()(Real auto x) const { return math::exp(x); } };
+struct Expm1 : Long { SHARDGRAD_INLINE auto operator()(Real auto x) const { return std::expm1(x); } };
+struct Erf : Long { SHARDGRAD_INLINE auto operator()(Real auto x) const { return std::erf(x); } };
 struct Log { SHARDGRAD_INLINE auto operator()(Real auto x) const { return math::log(x); } };
-struct Log1p { SHARDGRAD_INLINE auto operator()(Real auto x) const { return std::log1p(x); } };
+struct Log1p : Long { SHARDGRAD_INLINE auto operator()(Real auto x) const { return std::log1p(x); } };
 struct Sqrt { SHARDGRAD_INLINE auto operator()(Real auto x) const { return std::sqrt(x); } };
 struct Rsqrt { SHARDGRAD_INLINE auto operator()(Real auto x) const { return 1 / std::sqrt(x); } };
-struct Sin { SHARDGRAD_INLINE auto operator()(Real auto x) const { return std::sin(x); } };
-struct Cos { SHARDGRAD_INLINE auto operator()(Real auto x) const { return std::cos(x); } };
+struct Sin : Long { SHARDGRAD_INLINE auto operator()(Real auto x) const { return std::sin(x); } };
+struct Cos : Long { SHARDGRAD_INLINE auto operator()(Real auto x) const { return std::cos(x); } };
 // clang-format on
 
-struct Pow {
+struct Pow : Long {
   SHARDGRAD_INLINE auto operator()(Real auto base, Real auto exponent) const {
     return std::pow(base, exponent);
   }
@@ -53,6 +61,35 @@ struct Pow {
     decltype(base) result = 1;
     for (; exponent != 0; exponent /= 2, base *= base) result *= exponent % 2 != 0 ? base : 1;
     return result;
+  }
+};
+
+/// Has the divisor's sign, as in Python, where C++'s has the dividend's.
+struct Remainder : Long {
+  template <class T>
+  SHARDGRAD_INLINE T operator()(T a, T b) const {
+    T rest = 0;
+    if constexpr (Real<T>) {
+      rest = std::fmod(a, b);
+    } else if (b != 0 && b != -1) {  // the processor traps on 0, and on the least integer over -1
+      rest = a % b;
+    }
+    return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+  }
+};
+
+struct FloorDivide : Long {
+  /// floor(a / b) is one too large if the quotient rounds up to a whole number, as 1 / 0.1 does.
+  template <Real T>
+  SHARDGRAD_INLINE T operator()(T a, T b) const {
+    if (b == 0) return a / b;
+    const T rest = std::fmod(a, b);
+    return std::rint((a - rest) / b) - (rest != 0 && (rest < 0) != (b < 0) ? 1 : 0);
+  }
+  template <std::integral T>
+  SHARDGRAD_INLINE T operator()(T a, T b) const {
+    if (b == 0 || b == -1) return a * b;
+    return a / b - (a % b != 0 && (a < 0) != (b < 0) ? 1 : 0);
   }
 };
 
@@ -131,10 +168,11 @@ struct Dropout {
   }
 };
 
-using Any = std::variant<Copy, Add, Sub, Mul, Div, AddProduct, Maximum, Minimum, Equal, NotEqual,
-                         Less, LessEqual, Greater, GreaterEqual, And, Or, Where, Abs, Sign, Exp,
-                         Log, Log1p, Sqrt, Rsqrt, Sin, Cos, Pow, Relu, Sigmoid, Tanh, Silu, Gelu,
-                         GeluTanh, Gradient<Relu>, Gradient<Sigmoid>, Gradient<Tanh>,
-                         Gradient<Silu>, Gradient<Gelu>, Gradient<GeluTanh>, Dropout>;
+using Any =
+    std::variant<Copy, Add, Sub, Mul, Div, AddProduct, Maximum, Minimum, Equal, NotEqual, Less,
+                 LessEqual, Greater, GreaterEqual, And, Or, Where, Abs, Sign, Exp, Floor, Ceil,
+                 Round, Expm1, Erf, Remainder, FloorDivide, Log, Log1p, Sqrt, Rsqrt, Sin, Cos, Pow,
+                 Relu, Sigmoid, Tanh, Silu, Gelu, GeluTanh, Gradient<Relu>, Gradient<Sigmoid>,
+                 Gradient<Tanh>, Gradient<Silu>, Gradient<Gelu>, Gradient<GeluTanh>, Dropout>;
 
 }  // namespace shardgrad::kernels::functor

@@ -61,6 +61,8 @@ endforeach()
 if(SHARDGRAD_BUILD_PROGRAMS AND NOT SHARDGRAD_SANITIZE)
   add_test(NAME Installed.BuildsTheStarterProject COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/installed.sh
     ${PROJECT_BINARY_DIR} ${CMAKE_CXX_COMPILER} ${CMAKE_GENERATOR})
+  add_test(NAME Installed.BuildsAnOwnKernel COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/own_kernel.sh
+    ${PROJECT_BINARY_DIR} ${CMAKE_CXX_COMPILER} ${CMAKE_GENERATOR})
 endif()
 
 # The simulator: the same host objects, and the same .cu files compiled for the CPU.
@@ -75,6 +77,14 @@ if(SHARDGRAD_WITH_CUDA)
   target_link_options(simulated INTERFACE -rdynamic)
 
   shardgrad_test_program(sim_ops ops_tests simulated cuda-sim sim.)
+
+  set(own_kernel ${PROJECT_SOURCE_DIR}/samples/own_kernel)
+  add_library(own_kernel_tests OBJECT ${own_kernel}/decay.cpp ${own_kernel}/decay_test.cpp)
+  cuda_sim_kernels(own_kernel_tests ${own_kernel}/scan.cu)
+  target_link_libraries(own_kernel_tests PRIVATE test_support)
+  target_compile_definitions(own_kernel_tests PRIVATE DECAY_WITH_CUDA)
+  target_compile_options(own_kernel_tests PRIVATE -O0)
+  shardgrad_test_program(sim_own_kernel own_kernel_tests simulated cuda-sim sim.)
 
   # tests/cuda runs on a real card, where there is one, and on the simulator.
   if(SHARDGRAD_BUILD_PROGRAMS)

@@ -69,7 +69,7 @@ class OpTest : public testing::Test {
       outputs = run_and_wait(test, inputs, device);
     } catch (const Error& error) {
       const std::string first_word = row_.name.substr(0, row_.name.find('_'));
-      EXPECT_THAT(error.what(), testing::ContainsRegex("^" + first_word + "[a-z_]*: "));
+      EXPECT_THAT(error.what(), testing::ContainsRegex("^" + first_word + "[a-z0-9_]*: "));
       if (expected) unlike_pytorch_.insert(variant.name);
       return;
     }

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <type_traits>
+
+#include "shardgrad/autograd/tensor.h"
+
+// Tensors and memory that the library does not manage. `Tensor::data_ptr` is the way out.
+namespace shardgrad {
+
+struct BlobOptions {
+  /// By default what the pointer's type says, or float32 for a `void*`.
+  std::optional<DType> dtype;
+  /// Where the memory is.
+  Device device = cpu;
+  bool requires_grad = false;
+  /// In elements, and not negative. By default row-major.
+  std::optional<Shape> strides;
+  /// Gets the pointer when the last tensor over the memory is gone, unless `from_blob` throws.
+  /// On a GPU, kernels that use the memory may still be waiting in `cuda::current_stream` then.
+  std::function<void(void*)> deleter;
+};
+
+namespace detail {
+/// `pointee` is the dtype that the pointer's type stands for, if any.
+Tensor over_memory(void* data, std::optional<DType> pointee, const Shape& shape,
+                   const BlobOptions& options);
+}  // namespace detail
+
+namespace ops {
+
+/// A tensor over the caller's memory, without a copy. The memory must outlive the tensor, its
+/// views, and any graph that has saved it; `clone()` gives a tensor that needs none of this care.
+template <class T>
+  requires(!std::is_const_v<T>)
+Tensor from_blob(T* data, const Shape& shape, BlobOptions options = {}) {
+  if constexpr (Element<T>) {
+    return detail::over_memory(data, detail::dtype_of<T>, shape, options);
+  } else {
+    if constexpr (std::is_void_v<T>) options.dtype = options.dtype.value_or(float32);
+    return detail::over_memory(data, std::nullopt, shape, options);
+  }
+}
+
+/// Says that a tensor has been written through a pointer, which the library cannot see. A backward
+/// that needs the old values then throws, and a sharded parameter is gathered anew, so for one of
+/// those every rank must call it. A tensor that no op has used yet does not need it.
+void increment_version(const Tensor& tensor);
+
+}  // namespace ops
+using namespace ops;
+}  // namespace shardgrad
