@@ -6,7 +6,9 @@ file(GLOB SHARDGRAD_PUBLIC_HEADERS CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_D
   autograd/*.h autograd/ops/*.h nn/*.h optim/*.h distributed/training/*.h)
 list(REMOVE_ITEM SHARDGRAD_PUBLIC_HEADERS
   autograd/anomaly.h autograd/leaf.h autograd/node.h autograd/placement.h autograd/split_layer.h
-  autograd/tensor_impl.h autograd/ops/support.h optim/gradients.h optim/state_reader.h)
+  autograd/tensor_impl.h autograd/ops/support.h optim/gradients.h optim/state_reader.h
+  distributed/training/choices.h distributed/training/rates.h distributed/training/reporter.h
+  distributed/training/review.h)
 list(PREPEND SHARDGRAD_PUBLIC_HEADERS
   core/cuda.h core/device.h core/dtype.h core/error.h core/file.h core/json.h core/memory.h
   core/scalar.h core/scoped.h core/shape.h core/trace.h
@@ -65,7 +67,7 @@ if(gloo IN_LIST SHARDGRAD_BACKENDS)
   target_compile_definitions(shardgrad_host PRIVATE SHARDGRAD_WITH_GLOO)
 endif()
 target_link_libraries(shardgrad_host
-  PUBLIC shardgrad_headers PRIVATE ${SHARDGRAD_LINKED} nlohmann_json::nlohmann_json)
+  PUBLIC shardgrad_headers PRIVATE ${SHARDGRAD_LINKED} nlohmann_json::nlohmann_json CLI11::CLI11)
 shardgrad_unify(shardgrad_host)
 shardgrad_precompile(shardgrad_host <fmt/core.h> <algorithm> <chrono> <cmath> <filesystem>
   <functional> <future> <map> <memory> <optional> <set> <span> <thread> <variant> <vector>)
@@ -89,6 +91,10 @@ if(SHARDGRAD_WITH_CUDA)
   target_compile_options(shardgrad PRIVATE --expt-relaxed-constexpr -Xptxas=--warn-on-spills)
   target_link_libraries(shardgrad PRIVATE CUDA::cudart_static)
 endif()
+
+# Flags are parsed once, and optimising CLI11 further would only lengthen the build.
+set_source_files_properties(${PROJECT_SOURCE_DIR}/distributed/training/command_line.cpp PROPERTIES
+  COMPILE_OPTIONS -Og SKIP_PRECOMPILE_HEADERS ON)
 
 # Kernels are optimised in every build type. They ignore errno and floating-point traps, which
 # lets square roots and selects vectorise and changes no result; integer overflow wraps.

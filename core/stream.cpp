@@ -3,6 +3,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <csignal>
+
 #include "shardgrad/core/rank.h"
 
 namespace shardgrad::detail {
@@ -22,6 +24,14 @@ void prefer_short_time_slices() {
   syscall(SYS_sched_setattr, 0, &attributes, 0);
 }
 
+/// A handler would run on this thread's stack, and inside oneDNN that has no room for it.
+void leave_stop_signals_to_other_threads() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  for (const int number : {SIGTERM, SIGINT, SIGHUP, SIGUSR1}) sigaddset(&signals, number);
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+}
+
 }  // namespace
 
 bool Event::reached() const {
@@ -37,6 +47,7 @@ Stream::Stream()
     : worker_([this, owner = this_rank()] {
         this_rank() = owner;
         prefer_short_time_slices();
+        leave_stop_signals_to_other_threads();
         serve();
       }) {}
 

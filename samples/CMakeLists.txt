@@ -1,4 +1,3 @@
-shardgrad_require(CLI11 libcli11-dev)
 shardgrad_find_library(pcre2-8 pcre2.h libpcre2-dev REQUIRED)
 
 # What the programs share. It uses the library's public API only.
@@ -7,7 +6,7 @@ add_library(sample_support STATIC ${shared_sources})
 target_include_directories(sample_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(sample_support
   PUBLIC shardgrad_headers fmt::fmt nlohmann_json::nlohmann_json
-  PRIVATE CLI11::CLI11 ZLIB::ZLIB shardgrad::pcre2-8)
+  PRIVATE ZLIB::ZLIB shardgrad::pcre2-8)
 shardgrad_unify(sample_support)
 shardgrad_precompile(sample_support <shardgrad/shardgrad.h> <fmt/core.h> <chrono> <fstream>)
 

@@ -5,7 +5,6 @@
 #include <fmt/format.h>
 
 #include "models/hugging_face.h"
-#include "training/layout.h"
 
 using namespace samples;
 
@@ -16,10 +15,11 @@ int main(int argc, char** argv) {
   std::int64_t seed = 0;
   bool print_ids = false;
   GenerateOptions options{.tokens = 64};
-  Layout layout;
-  CommandLine flags("Continues a prompt with GPT-2.",
-                    "  generate --init gpt2/ --prompt 'The meaning of life is' --top-k 40\n"
-                    "  generate --init model/ --prompt ROMEO: --temperature 0 --tokens 200\n");
+  sg::training::Layout layout;
+  sg::training::CommandLine flags(
+      "Continues a prompt with GPT-2.",
+      "  generate --init gpt2/ --prompt 'The meaning of life is' --top-k 40\n"
+      "  generate --init model/ --prompt ROMEO: --temperature 0 --tokens 200\n");
   flags.text("--init,--model", folder, "A Hugging Face model folder, such as --export writes");
   flags.text("--prompt", prompt, "The text to continue", "TEXT");
   flags.choice("--tokenizer", kind, "By default gpt2 if the folder has its files",
@@ -30,7 +30,7 @@ int main(int argc, char** argv) {
                 0);
   flags.integer("--seed", seed, "Of the draws", 0, std::numeric_limits<std::int64_t>::max());
   flags.toggle("--ids", print_ids, "Print token ids and not text");
-  layout.add_to(flags);
+  flags.add(layout);
   if (const auto status = flags.parse(argc, argv)) return *status;
 
   return layout.run([&](sg::dist::ProcessGroup& world) {
@@ -39,16 +39,15 @@ int main(int argc, char** argv) {
     const bool gpt2 = kind.empty() ? Tokenizer::is_in(folder) : kind == "gpt2";
     const Tokenizer tokenizer = gpt2 ? Tokenizer::gpt2(folder) : Tokenizer();
     tokenizer.check_fits(config.vocab);
-    const DistributedModel model = layout.distribute<Gpt>(config, world);
-    hugging_face::load_weights(folder, model.module<Gpt>());
+    const auto model = sg::training::distribute<Gpt>(layout, world, config);
+    hugging_face::load_weights(folder, *model);
 
     GenerateOptions own = options;
     own.context = config.positions;
     own.vocab = tokenizer.vocab();
     const std::vector<std::int32_t> start = tokenizer.encode(prompt, "the prompt");
     sg::manual_seed(seed);
-    const sg::Autocast precision(layout.dtype());
-    const std::vector<std::int64_t> ids = generate(model, world, {start.begin(), start.end()}, own);
+    const std::vector<std::int64_t> ids = generate(model, {start.begin(), start.end()}, own);
     if (world.rank() == 0)
       fmt::print("{}\n", print_ids ? fmt::to_string(fmt::join(ids, " ")) : tokenizer.decode(ids));
   });

@@ -4,6 +4,7 @@
 #include "text/corpus.h"
 #include "text/generate.h"
 #include "text/gpt_flags.h"
+#include "training/architecture.h"
 
 namespace samples {
 namespace {
@@ -23,9 +24,8 @@ void train(GptFlags flags, sg::dist::ProcessGroup& world) {
   const auto [training, validation] = flags.datasets(corpus);
   if (world.rank() == 0) flags.prepare_run();
 
-  sg::manual_seed(flags.training.seed);
-  const DistributedModel model = flags.training.layout.distribute<Gpt>(flags.model, world);
-  const Gpt& gpt = model.module<Gpt>();
+  const auto model = sg::training::distribute<Gpt>(flags.training.layout, world, flags.model);
+  const Gpt& gpt = *model;
   if (!flags.init.empty()) hugging_face::load_weights(flags.init, gpt);
 
   sg::optim::AdamOptions adam{
@@ -34,19 +34,24 @@ void train(GptFlags flags, sg::dist::ProcessGroup& world) {
   adam.weight_decay = 0;
   optimizer.add_param_group(parameters_where(gpt, false), adam);
 
-  Trainer trainer(model, optimizer, world, flags.training,
-                  {.steps = flags.steps,
-                   .clip = flags.clip,
-                   .heads = flags.model.heads,
-                   .schedule = sg::optim::warmup_cosine(flags.warmup, flags.steps, flags.min_lr)});
-  sg::dist::DataLoader loader(training, model.data_group(),
-                              flags.training.loader(!flags.no_shuffle, training.size() > 0));
-  if (!trainer.fit(loader)) return;
-  trainer.finish(trainer.evaluate(validation, false));
+  sg::training::Trainer trainer(
+      model, optimizer, flags.training,
+      {.data = training,
+       .validation = validation,
+       .loss = [&](const sg::dist::Batch& batch) { return model(batch.inputs, batch.targets); },
+       .steps = flags.steps,
+       .shuffle = !flags.no_shuffle,
+       .endless = true,
+       .clip = flags.clip,
+       .schedule = sg::optim::warmup_cosine(flags.warmup, flags.steps, flags.min_lr),
+       .speed_in = {"tokens", flags.context}});
+  const Architecture architecture{flags.model.heads};
+  trainer.checkpoints().add("architecture", architecture);
+  if (!trainer.fit()) return;
   if (!flags.export_to.empty()) hugging_face::save(flags.export_to, gpt, tokenizer, world);
 
   if (flags.steps > 0 && flags.sample > 0 && (flags.on_bytes() || !tokenizer.is_bytes())) {
-    const auto text = generate(model, world, corpus.tokens(0, 1).to_vector<std::int64_t>(),
+    const auto text = generate(model, corpus.tokens(0, 1).to_vector<std::int64_t>(),
                                {.tokens = flags.sample,
                                 .context = flags.context,
                                 .vocab = tokenizer.vocab(),
@@ -61,6 +66,5 @@ void train(GptFlags flags, sg::dist::ProcessGroup& world) {
 int main(int argc, char** argv) {
   samples::GptFlags flags;
   if (const auto status = flags.parse(argc, argv)) return *status;
-  return flags.training.layout.run(
-      [&](sg::dist::ProcessGroup& world) { samples::train(flags, world); });
+  return flags.training.run([&](sg::dist::ProcessGroup& world) { samples::train(flags, world); });
 }

@@ -9,10 +9,12 @@
 #include "models/encoder.h"
 #include "models/gpt.h"
 #include "models/mlp.h"
-#include "training/layout.h"
 
 namespace samples {
 namespace {
+
+using sg::training::distribute;
+using sg::training::Layout;
 
 struct Settings {
   std::string workload;
@@ -33,8 +35,9 @@ double median(std::vector<double> values) {
   return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
 }
 
-void measure(const DistributedModel& model, Workload workload, const Settings& settings,
-             const sg::dist::ProcessGroup& world) {
+template <class Model>
+void measure(const sg::training::Distributed<Model>& model, Workload workload,
+             const Settings& settings, const sg::dist::ProcessGroup& world) {
   const Layout& layout = settings.layout;
   sg::optim::AdamW optimizer(model.module().parameters(), {.lr = 1e-4});
   if (settings.batch > 0) workload.targets[0] = settings.batch;
@@ -56,10 +59,7 @@ void measure(const DistributedModel& model, Workload workload, const Settings& s
     finish_queued_work();
     const auto started = std::chrono::steady_clock::now();
     optimizer.zero_grad();
-    model.step(1, [&](std::int64_t /*microbatch*/, const sg::Tensor& received) {
-      const sg::Autocast precision(layout.dtype());
-      return model.stage(received, inputs, targets);
-    });
+    model.step([&](std::int64_t /*microbatch*/) { return model(inputs, targets); });
     optimizer.step();
     finish_queued_work();
     const std::chrono::duration<double, std::milli> elapsed =
@@ -85,17 +85,17 @@ void measure(const DistributedModel& model, Workload workload, const Settings& s
 void run(const Settings& settings, const sg::dist::ProcessGroup& world) {
   const Layout& layout = settings.layout;
   if (settings.workload == "mlp") {
-    measure(layout.distribute<Mlp>(false, world), {{32}, Mlp::classes, 500, Mlp::features},
+    measure(distribute<Mlp>(layout, world, false), {{32}, Mlp::classes, 500, Mlp::features},
             settings, world);
   } else if (settings.workload == "gpt-tiny") {
-    measure(layout.distribute<Gpt>(GptConfig{}, world), {{12, 64}, 256, 40}, settings, world);
+    measure(distribute<Gpt>(layout, world, GptConfig{}), {{12, 64}, 256, 40}, settings, world);
   } else if (settings.workload == "transformer") {
-    measure(layout.distribute<Encoder>(EncoderConfig{}, world), {{8, 128}, 10000, 6}, settings,
+    measure(distribute<Encoder>(layout, world, EncoderConfig{}), {{8, 128}, 10000, 6}, settings,
             world);
   } else {
     const GptConfig gpt2{
         .vocab = 50257, .positions = 1024, .layers = 12, .heads = 12, .width = 768};
-    measure(layout.distribute<Gpt>(gpt2, world), {{1, 1024}, gpt2.vocab, 3}, settings, world);
+    measure(distribute<Gpt>(layout, world, gpt2), {{1, 1024}, gpt2.vocab, 3}, settings, world);
   }
 }
 
@@ -106,7 +106,7 @@ int main(int argc, char** argv) {
   samples::Settings settings;
   settings.layout.device = "cpu";  // as in torch_bench.py
   bool compile = false;
-  samples::CommandLine flags(
+  sg::training::CommandLine flags(
       "Times a training step and prints a line of JSON.",
       "  bench gpt-tiny\n  mpirun -n 2 bench transformer --strategy fsdp --precision bf16\n");
   flags.choice("workload", settings.workload, "The model and its batch",
@@ -115,7 +115,7 @@ int main(int argc, char** argv) {
   flags.integer("--steps", settings.steps, "Timed steps; by default the workload's");
   flags.toggle("--compile", compile,
                "Taken for torch_bench.py's sake; there is nothing to compile");
-  settings.layout.add_to(flags);
+  flags.add(settings.layout);
   if (const auto status = flags.parse(argc, argv)) return *status;
   return settings.layout.run([&](sg::dist::ProcessGroup& world) { samples::run(settings, world); });
 }

@@ -8,7 +8,6 @@
 #include <thread>
 
 #include "models/gpt.h"
-#include "training/command_line.h"
 #include "training/require.h"
 
 namespace samples {
@@ -147,8 +146,8 @@ int main(int argc, char** argv) {
   using namespace samples;
   std::string what;
   std::int64_t ranks = 2;
-  CommandLine flags("Measures overlap, load balancing and a pipeline's idle share.",
-                    "  bench_layouts overlap\n  bench_layouts pipeline --ranks 4\n");
+  sg::training::CommandLine flags("Measures overlap, load balancing and a pipeline's idle share.",
+                                  "  bench_layouts overlap\n  bench_layouts pipeline --ranks 4\n");
   flags.choice("what", what, "The benchmark", {"overlap", "balance", "pipeline"});
   flags.integer("--ranks", ranks, "Ranks as threads", 2, 64);
   if (const auto status = flags.parse(argc, argv)) return *status;

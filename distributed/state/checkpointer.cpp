@@ -29,8 +29,8 @@ std::string without_rank(const std::string& message) {
 /// What every rank's `action` returned. If one threw, all throw its message, so none goes on alone.
 class Verdict {
  public:
-  Verdict(const ProcessGroup& world, const std::string& label,
-          const std::function<Json()>& action) {
+  Verdict(const ProcessGroup& world, const std::string& label, const std::function<Json()>& action)
+      : results_(world.size()) {
     Json own;
     try {
       own["result"] = action();
@@ -48,7 +48,7 @@ class Verdict {
       Json report = Json::from_cbor(all[rank].to_vector<std::uint8_t>(), false);
       if (report.contains("error")) error = without_rank(report["error"]);
       fatal = fatal || report.value("fatal", false);
-      results_.insert(results_.begin(), std::move(report["result"]));
+      results_[rank] = std::move(report["result"]);
     }
   }
 
@@ -64,6 +64,10 @@ class Verdict {
  private:
   std::vector<Json> results_;
 };
+
+std::string new_run_id() {
+  return fmt::format("{:08x}{:08x}", std::random_device()(), std::random_device()());
+}
 
 StateDict random_state(int rank) {
   const auto [seed, draws, parameters] = Generator::current().counters;
@@ -131,9 +135,7 @@ void verify_files(const fs::path& checkpoint, const Manifest& manifest, const Pr
 }  // namespace
 
 Checkpointer::Checkpointer(ProcessGroup world, CheckpointerOptions options)
-    : world_(std::move(world)),
-      options_(options),
-      run_(fmt::format("{:08x}{:08x}", std::random_device()(), std::random_device()())) {
+    : world_(std::move(world)), options_(options), run_(new_run_id()) {
   check(options.keep >= 0, "Checkpointer: keep cannot be negative, got {}", options.keep);
   const int rank = world_.rank();
   parts_[random_part] = {[rank] { return random_state(rank); },
@@ -146,7 +148,39 @@ void Checkpointer::add_part(const std::string& name, const Part& part) {
         "Checkpointer: the name '{}' is empty, is taken, or has '.' or '#'", name);
 }
 
+void Checkpointer::take_folder(const fs::path& folder) {
+  folder_lock_ = lock_folder(folder);
+  if (!resumed_.step) return;
+  // Going back to an earlier step starts a new run, since a run prunes only its own checkpoints.
+  for (const auto& [path, manifest] : read_manifests(folder, damaged_)) {
+    if (manifest.run == run_ && manifest.step > *resumed_.step) run_ = new_run_id();
+  }
+}
+
+std::optional<fs::path> Checkpointer::claim(const fs::path& folder) {
+  const Json newest =
+      Verdict(world_, "claiming a folder", [&] {
+        if (world_.rank() != 0) return Json();
+        take_folder(folder);
+        const auto found = read_manifests(folder, damaged_);
+        std::error_code not_resumed;
+        if (found.empty() || fs::equivalent(found[0].first, resumed_.path, not_resumed))
+          return Json();
+        return Json(found[0].first.string());
+      }).results("cannot save")[0];
+  if (newest.is_null()) return std::nullopt;
+  return newest.get<std::string>();
+}
+
 fs::path Checkpointer::save(const fs::path& folder, std::int64_t step) {
+  return write(folder, step, false);
+}
+
+fs::path Checkpointer::save_best(const fs::path& folder, std::int64_t step) {
+  return write(folder, step, true);
+}
+
+fs::path Checkpointer::write(const fs::path& folder, std::int64_t step, bool best) {
   check(step >= 0, "save: the step cannot be negative, got {}", step);
   const std::string label = fmt::format("the checkpoint of step {}", step);
   const std::string context = fmt::format("cannot save step {} in {}", step, folder.string());
@@ -162,11 +196,16 @@ fs::path Checkpointer::save(const fs::path& folder, std::int64_t step) {
     for (auto& [name, value] : part.state())
       state[fmt::format("{}.{}", part_name, name)] = std::move(value);
   }
-  Manifest manifest{step, run_, options_.compress};
+  Manifest manifest{.step = step, .compressed = options_.compress, .best = best};
   const StateDict own =
       divide(state, on_all([&] { return describe(state); }), world_.rank(), manifest);
 
-  const fs::path draft = on_first([&] { return begin_checkpoint(folder, step); });
+  const fs::path draft = on_first([&] {
+    take_folder(folder);
+    return begin_checkpoint(folder, step);
+  });
+  manifest.run = run_;
+  resumed_ = {};
   try {
     const std::vector<Json> written = on_all([&] {
       check(fs::is_directory(draft), "rank {} does not see {}; all ranks need one shared folder",
@@ -182,6 +221,7 @@ fs::path Checkpointer::save(const fs::path& folder, std::int64_t step) {
       open_shards(draft, manifest);
       manifest.write(draft);
       const fs::path checkpoint = commit_checkpoint(draft);
+      if (best) link_as_best(checkpoint);
       if (options_.keep > 0) prune_checkpoints(folder, run_, options_.keep, damaged_);
       return checkpoint.string();
     });
@@ -222,7 +262,8 @@ Resumed Checkpointer::resume(const fs::path& folder) {
       return Json();
     }).results("cannot resume from " + path);
     run_ = manifest.run;
-    return {manifest.step, path, resumed.damaged};
+    resumed_ = {manifest.step, path, resumed.damaged};
+    return resumed_;
   }
   if (!resumed.damaged.empty())
     fail("{}: it holds no whole checkpoint: {}", context, resumed.damaged[0]);

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <functional>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -51,6 +52,13 @@ class Checkpointer {
   /// A collective. It makes a new checkpoint in `folder`, whole or not at all, and returns its
   /// path. Only then are old ones removed. State that holds NaN is refused.
   std::filesystem::path save(const std::filesystem::path& folder, std::int64_t step);
+  /// The same, for the best so far. It stays, beside the newest `keep`, until this run saves
+  /// another best, and `folder`/best links to it.
+  std::filesystem::path save_best(const std::filesystem::path& folder, std::int64_t step);
+  /// A collective, to learn before training what `save` would find: it throws if the folder cannot
+  /// be written, or if another job is saving into it. It returns the folder's newest checkpoint,
+  /// unless that is the one that was resumed.
+  std::optional<std::filesystem::path> claim(const std::filesystem::path& folder);
   /// A collective. It loads the newest whole checkpoint in `folder`, or `folder` itself if that is
   /// one. It throws if there are only damaged ones, or if the state does not fit.
   Resumed resume(const std::filesystem::path& folder);
@@ -62,6 +70,9 @@ class Checkpointer {
   };
 
   void add_part(const std::string& name, const Part& part);
+  std::filesystem::path write(const std::filesystem::path& folder, std::int64_t step, bool best);
+  /// On rank 0.
+  void take_folder(const std::filesystem::path& folder);
   void load(const StateDict& state) const;
 
   ProcessGroup world_;
@@ -69,6 +80,8 @@ class Checkpointer {
   std::map<std::string, Part> parts_;
   std::string run_;
   std::vector<std::filesystem::path> damaged_;
+  Resumed resumed_;  // until the next save
+  std::shared_ptr<void> folder_lock_;
 };
 
 }  // namespace shardgrad::dist

@@ -1,12 +1,19 @@
 #include "shardgrad/distributed/state/folder.h"
 
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <cinttypes>
 #include <cstdio>
+#include <cstring>
+#include <mutex>
+#include <thread>
 
 #include "shardgrad/core/check.h"
 #include "shardgrad/core/file.h"
-#include "shardgrad/distributed/state/manifest.h"
 
 namespace shardgrad::detail {
 namespace {
@@ -54,8 +61,49 @@ std::vector<fs::path> list_checkpoints(const fs::path& folder) {
   return paths;
 }
 
+std::vector<std::pair<fs::path, Manifest>> read_manifests(const fs::path& folder,
+                                                          const std::vector<fs::path>& damaged) {
+  std::vector<std::pair<fs::path, Manifest>> readable;
+  for (const fs::path& checkpoint : list_checkpoints(folder)) {
+    if (std::ranges::count(damaged, fs::weakly_canonical(checkpoint)) > 0) continue;
+    try {
+      readable.emplace_back(checkpoint, Manifest::read(checkpoint)).second.tensors.clear();
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): nothing shows whose it is
+    }
+  }
+  return readable;
+}
+
+std::shared_ptr<void> lock_folder(const fs::path& folder) {
+  std::error_code error;
+  if (fs::create_directories(folder, error)) sync_folder(fs::canonical(folder).parent_path());
+  check(!error, "cannot create {}: {}", folder.string(), error.message());
+  struct stat status{};
+  if (access(folder.c_str(), W_OK | X_OK) != 0 || stat(folder.c_str(), &status) != 0)
+    fail("cannot write to {}: {}", folder.c_str(), std::strerror(errno));
+
+  // The system would also refuse a second lock of this same process, so those are shared.
+  static std::mutex mutex;
+  static std::map<std::pair<dev_t, ino_t>, std::weak_ptr<void>> held;
+  const std::scoped_lock alone(mutex);
+  std::weak_ptr<void>& own = held[{status.st_dev, status.st_ino}];
+  if (std::shared_ptr<void> lock = own.lock()) return lock;
+  const int descriptor = open(folder.c_str(), O_RDONLY | O_CLOEXEC);
+  std::shared_ptr<void> lock(new int(descriptor), [](const int* open) {
+    close(*open);
+    delete open;
+  });
+  // A job that was just killed gets a moment to go. A file system without locks gives other errors.
+  for (int tries = 0; flock(descriptor, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK; ++tries) {
+    check(tries < 20, "another job is saving into {}; give each job a folder of its own",
+          folder.string());
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+  }
+  own = lock;
+  return lock;
+}
+
 fs::path begin_checkpoint(const fs::path& folder, std::int64_t step) {
-  if (fs::create_directories(folder)) sync_folder(fs::canonical(folder).parent_path());
   for (const auto& [number, abandoned] : find(folder, unfinished)) remove_checkpoint(abandoned);
   std::int64_t last = 0;
   for (const char* suffix : {"", unfinished}) {
@@ -85,14 +133,20 @@ void remove_checkpoint(const fs::path& checkpoint) {
   fs::remove(checkpoint, ignored);
 }
 
+void link_as_best(const fs::path& checkpoint) {
+  std::error_code ignored;  // the manifest says which is the best; the link is for people
+  const fs::path link = checkpoint.parent_path() / "best";
+  if (fs::is_symlink(link, ignored)) fs::remove(link, ignored);
+  fs::create_directory_symlink(checkpoint.filename(), link, ignored);
+}
+
 void prune_checkpoints(const fs::path& folder, const std::string& run, int keep,
                        const std::vector<fs::path>& damaged) {
-  for (const fs::path& checkpoint : list_checkpoints(folder)) {
-    if (std::ranges::count(damaged, fs::weakly_canonical(checkpoint)) > 0) continue;
-    try {
-      if (Manifest::read(checkpoint).run == run && keep-- <= 0) remove_checkpoint(checkpoint);
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): nothing shows that it is ours
-    }
+  bool best_found = false;
+  for (const auto& [checkpoint, manifest] : read_manifests(folder, damaged)) {
+    if (manifest.run != run) continue;
+    const bool best = manifest.best && !std::exchange(best_found, true);
+    if (keep-- <= 0 && !best) remove_checkpoint(checkpoint);
   }
 }
 

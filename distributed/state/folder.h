@@ -1,14 +1,25 @@
 #pragma once
 
 #include <filesystem>
+#include <memory>
 #include <string>
 #include <vector>
+
+#include "shardgrad/distributed/state/manifest.h"
 
 // A folder of checkpoints. One rank calls these.
 namespace shardgrad::detail {
 
 /// The finished ones, newest first.
 std::vector<std::filesystem::path> list_checkpoints(const std::filesystem::path& folder);
+
+/// Of those that can be read and are not known to be `damaged`, newest first, without their
+/// tensors.
+std::vector<std::pair<std::filesystem::path, Manifest>> read_manifests(
+    const std::filesystem::path& folder, const std::vector<std::filesystem::path>& damaged);
+
+/// Creates the folder, and keeps other processes from saving into it while the result lives.
+std::shared_ptr<void> lock_folder(const std::filesystem::path& folder);
 
 /// Makes the folder of the next checkpoint, under a name that marks it as unfinished.
 std::filesystem::path begin_checkpoint(const std::filesystem::path& folder, std::int64_t step);
@@ -17,7 +28,10 @@ std::filesystem::path commit_checkpoint(const std::filesystem::path& draft);
 
 /// Removes the files that a checkpoint consists of, and the folder if nothing else is in it.
 void remove_checkpoint(const std::filesystem::path& checkpoint);
-/// Removes all of this run's but the newest `keep`. Damaged ones do not count, and stay.
+/// Points the link "best" beside a checkpoint at it, where the file system has links.
+void link_as_best(const std::filesystem::path& checkpoint);
+/// Removes all of this run's but the newest `keep` and the best. Damaged ones do not count, and
+/// stay.
 void prune_checkpoints(const std::filesystem::path& folder, const std::string& run, int keep,
                        const std::vector<std::filesystem::path>& damaged);
 

@@ -93,6 +93,7 @@ Manifest Manifest::parse(std::string_view text, const std::string& source) {
                       json["version"].dump(), format_version));
 
     Manifest manifest{count_in(json.at("step")), json.at("run"), json.at("compressed")};
+    manifest.best = json.value("best", false);
     for (const auto& [name, entry] : json.at("tensors").get_ref<const Json::object_t&>())
       manifest.tensors[name] = entry_in(entry);
     for (const auto& [name, file] : json.at("files").get_ref<const Json::object_t&>()) {
@@ -125,6 +126,7 @@ void Manifest::write(const std::filesystem::path& checkpoint) const {
             {"compressed", compressed},
             {"tensors", Json::object()},
             {"files", Json::object()}};
+  if (best) json["best"] = true;
   for (const auto& [name, entry] : tensors)
     json["tensors"][name] = {{"dtype", to_string(entry.dtype)},
                              {"shape", std::vector(entry.shape.begin(), entry.shape.end())}};

@@ -43,6 +43,8 @@ struct Manifest {
   bool compressed = false;
   std::map<std::string, Entry> tensors;
   std::map<std::string, FileSummary> files;
+  /// It was the run's best when it was saved.
+  bool best = false;
 };
 
 std::string shard_name(int rank);

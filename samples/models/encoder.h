@@ -26,7 +26,8 @@ struct Encoder : sg::nn::Module {
   }
 
   /// The first stage takes ids. The last gives the mean loss, or without targets the logits.
-  sg::Tensor forward(const sg::dist::Stage& stage, sg::Tensor x, const sg::Tensor& targets) const {
+  sg::Tensor forward(const sg::dist::Stage& stage, sg::Tensor x,
+                     const sg::Tensor& targets = {}) const {
     if (stage.first) x = positions.defined() ? embedding(x) + positions : embedding(x);
     for (std::int64_t i = 0; i < blocks->size(); ++i) {
       if (stage.has(i)) x = config.recompute ? sg::checkpoint((*blocks)[i], x) : (*blocks)[i](x);

@@ -41,7 +41,8 @@ struct Gpt : sg::nn::Module {
     return forward({}, ids, targets);
   }
   /// The first stage takes ids. The last gives the mean loss, or without targets the logits.
-  sg::Tensor forward(const sg::dist::Stage& stage, sg::Tensor x, const sg::Tensor& targets) const;
+  sg::Tensor forward(const sg::dist::Stage& stage, sg::Tensor x,
+                     const sg::Tensor& targets = {}) const;
 
   static sg::dist::TensorPlan tensor_plan();
   static sg::dist::PipelinePlan pipeline_plan();

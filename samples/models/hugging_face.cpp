@@ -8,7 +8,6 @@
 #include <set>
 
 #include "text/files.h"
-#include "training/saving.h"
 
 namespace samples::hugging_face {
 namespace {
@@ -145,6 +144,14 @@ void check_architecture(const Json& config, const fs::path& path) {
     require(std::ranges::count(values, value) > 0, "{}: {} is {}, but only {} is supported",
             path.string(), key, value.dump(), values[0].dump());
   }
+}
+
+void prepare_folder(const fs::path& folder) {
+  std::error_code error;
+  fs::create_directories(folder, error);
+  require(!error, "cannot create {}: {}", folder.string(), error.message());
+  const bool writable = access(folder.c_str(), W_OK | X_OK) == 0;
+  require(writable, "cannot write to {}: {}", folder.string(), std::strerror(errno));
 }
 
 }  // namespace

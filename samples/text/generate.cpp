@@ -15,21 +15,21 @@ static sg::Tensor choose(const sg::Tensor& logits, const GenerateOptions& option
   return sg::index_select(ids, 0, draw(values));
 }
 
-std::vector<std::int64_t> generate(const DistributedModel& model,
-                                   const sg::dist::ProcessGroup& world,
+std::vector<std::int64_t> generate(const sg::training::Distributed<Gpt>& model,
                                    std::vector<std::int64_t> prompt,
                                    const GenerateOptions& options) {
-  model.module().eval();
-  const sg::Device device = model.module().parameters()[0].device();
+  const sg::NoGrad no_grad;
+  model->eval();
   const auto deadline =
       std::chrono::steady_clock::now() + std::chrono::duration<double>(options.seconds);
   for (std::int64_t count = 0; count < options.tokens; ++count) {
-    const sg::Tensor recent = sg::from_data(prompt, {1, -1}).slice(1, -options.context).to(device);
+    const sg::Tensor recent =
+        sg::from_data(prompt, {1, -1}).slice(1, -options.context).to(model.device());
     const sg::Tensor logits =
-        model.infer(recent)[0][-1].slice(0, 0, options.vocab).to(sg::float32).to(sg::cpu);
+        model(recent)[0][-1].slice(0, 0, options.vocab).to(sg::float32).to(sg::cpu);
     const sg::Tensor next = choose(logits, options);
     if (std::chrono::steady_clock::now() > deadline) next.fill_(-1);
-    world.broadcast(next, 0);
+    model.world().broadcast(next, 0);
     if (next.item() < 0) break;
     prompt.push_back(next.item<std::int64_t>());
   }

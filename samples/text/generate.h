@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "training/distributed_model.h"
+#include "models/gpt.h"
 
 namespace samples {
 
@@ -21,8 +21,7 @@ struct GenerateOptions {
 };
 
 /// `prompt` and its continuation. Every rank must call it, and gets rank 0's choices.
-std::vector<std::int64_t> generate(const DistributedModel& model,
-                                   const sg::dist::ProcessGroup& world,
+std::vector<std::int64_t> generate(const sg::training::Distributed<Gpt>& model,
                                    std::vector<std::int64_t> prompt,
                                    const GenerateOptions& options);
 

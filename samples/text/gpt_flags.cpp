@@ -5,14 +5,16 @@
 namespace samples {
 
 std::optional<int> GptFlags::parse(int argc, char** argv) {
-  CommandLine flags("Trains GPT-2 on text.",
-                    "  train_gpt --data book.txt\n"
-                    "  train_gpt --data notes/ --strategy fsdp --ranks 2 --export model/\n"
-                    "  train_gpt --data book.txt --init gpt2/ --tokenizer gpt2 --context 128 --lr "
-                    "3e-5 --min-lr 0\n"
-                    "  mpirun -n 4 train_gpt --data book.txt --strategy ddp --precision bf16\n");
+  sg::training::CommandLine flags(
+      "Trains GPT-2 on text.",
+      "  train_gpt --data book.txt\n"
+      "  train_gpt --data notes/ --strategy fsdp --ranks 2 --export model/\n"
+      "  train_gpt --data book.txt --init gpt2/ --tokenizer gpt2 --context 128 --lr "
+      "3e-5 --min-lr 0\n"
+      "  mpirun -n 4 train_gpt --data book.txt --strategy ddp --precision bf16\n");
   flags.section("Data");
-  flags.required_list("--data", data, "Text files or folders");
+  flags.list("--data", data, "Text files or folders");
+  flags.require("--data");
   flags.choice("--tokenizer", tokenizer,
                "bytes has 256 ids; gpt2 reads its files from the --init folder", {"bytes", "gpt2"});
   flags.choice("--data-format", data_format,
@@ -41,7 +43,7 @@ std::optional<int> GptFlags::parse(int argc, char** argv) {
   flags.real("--beta2", beta2, "Decay of its square's mean", 0, 1);
   flags.real("--weight-decay", weight_decay, "For tensors of two or more dimensions");
   flags.real("--clip", clip, "Limit of the global gradient norm; 0 for none");
-  training.add_to(flags);
+  flags.add(training);
 
   const std::optional<int> status = flags.parse(argc, argv);
   tokenizer_given = flags.given("--tokenizer");

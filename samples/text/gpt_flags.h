@@ -7,7 +7,6 @@
 
 #include "models/gpt.h"
 #include "text/corpus.h"
-#include "training/trainer.h"
 
 namespace samples {
 
@@ -38,7 +37,7 @@ struct GptFlags {
 
   std::int64_t sample = 300;
   double sample_seconds = 3;
-  TrainingFlags training{12};
+  sg::training::Settings training{.batch = 12};
 
   /// Returns an exit status if the program should stop.
   std::optional<int> parse(int argc, char** argv);

@@ -5,7 +5,6 @@
 #include <fstream>
 
 #include "commands.h"
-#include "training/command_line.h"
 #include "training/require.h"
 
 namespace tools {
@@ -56,7 +55,7 @@ void test_connections(const sg::dist::ProcessGroup& world) {
 
 int info_command(int argc, char** argv) {
   double timeout = 60;
-  samples::CommandLine flags(
+  sg::training::CommandLine flags(
       "Shows what this build and this machine have. Under a launcher it also tests the "
       "connections.",
       "  shardgrad info\n  shardgrad run --nproc_per_node=2 shardgrad info\n");

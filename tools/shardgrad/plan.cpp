@@ -5,7 +5,6 @@
 #include "charts.h"
 #include "commands.h"
 #include "estimates.h"
-#include "training/command_line.h"
 #include "training/require.h"
 
 namespace tools {
@@ -71,7 +70,7 @@ int plan_command(int argc, char** argv) {
   std::string bytes = "4,4,8";
   double memory = 0;
   bool as_json = false;
-  samples::CommandLine flags(
+  sg::training::CommandLine flags(
       "Estimates each strategy's memory, traffic and step time.",
       "  shardgrad plan --params 7e9 --ranks 8 --bytes-per-param 2,2,8 --memory 80e9\n"
       "  shardgrad plan --layers 48 --width 1600 --context 1024 --vocab 50257 --batch 512 \\\n"

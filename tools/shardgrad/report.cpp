@@ -2,7 +2,6 @@
 
 #include "charts.h"
 #include "commands.h"
-#include "training/command_line.h"
 #include "training/require.h"
 
 namespace tools {
@@ -144,10 +143,10 @@ std::string tables(const Traces& traces) {
 int report_command(int argc, char** argv) {
   std::vector<std::string> paths;
   std::string output = "report.html";
-  samples::CommandLine flags(
+  sg::training::CommandLine flags(
       "Draws traces as one page that works offline. Several are drawn to one scale.",
       "  shardgrad report ddp.json fsdp.json -o report.html\n");
-  flags.required_list("traces", paths, "Files that --trace wrote");
+  flags.list("traces", paths, "Files that --trace wrote");
   flags.text("-o,--output", output, "The page; by default report.html");
   if (const auto status = flags.parse(argc, argv)) return *status;
 

@@ -12,7 +12,6 @@
 
 #include "commands.h"
 #include "processes.h"
-#include "training/command_line.h"
 #include "training/require.h"
 
 namespace tools {
@@ -68,7 +67,7 @@ struct Job {
 };
 
 std::optional<int> Job::parse(int argc, char** argv) {
-  samples::CommandLine flags(
+  sg::training::CommandLine flags(
       "shardgrad run [OPTIONS] PROGRAM [ARGUMENT...]\nStarts a program once for each rank of this "
       "machine, with torchrun's flags and environment.",
       "  shardgrad run --nproc_per_node=2 train_gpt --data book.txt\n"
@@ -190,7 +189,7 @@ int run_command(int argc, char** argv) {
   if (const auto status = job.parse(argc, argv)) return *status;
   const std::int64_t local = job.local_size();
   std::signal(SIGCHLD, SIG_DFL);  // if it was ignored, the ranks' statuses would be lost
-  for (const int number : {SIGTERM, SIGINT, SIGHUP, SIGQUIT}) {
+  for (const int number : {SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGUSR1}) {
     const bool under_nohup =
         std::signal(number, [](int caught) { pending_signal = caught; }) == SIG_IGN &&
         number == SIGHUP;

@@ -6,24 +6,26 @@
 #include <string>
 #include <vector>
 
-namespace CLI {  // NOLINT(readability-identifier-naming)
-class App;
-}
+#include "shardgrad/distributed/training/settings.h"
 
-namespace samples {
+namespace shardgrad::training {
 
-/// A program's flags. It keeps CLI11, whose header is slow to compile, in one source file.
+/// A program's flags, each of which fills a variable. The variable's value until then is the
+/// default. A name without dashes is a required argument.
 class CommandLine {
  public:
-  CommandLine(const std::string& description, const std::string& examples);
+  explicit CommandLine(const std::string& description, const std::string& examples = {});
   CommandLine(const CommandLine&) = delete;
   CommandLine& operator=(const CommandLine&) = delete;
   ~CommandLine();
 
+  /// The flags that all trainers share.
+  void add(Settings& settings);
+  /// Only those of the layout, without --accumulate, for a program without a `Trainer`.
+  void add(Layout& layout);
+
   /// Starts a section of the help.
   void section(const std::string& title) { section_ = title; }
-
-  // A variable's value at this point is the default. A name without dashes is a required argument.
   void integer(const std::string& name, std::int64_t& value, const std::string& help,
                std::int64_t least = 1, std::int64_t most = 1 << 30);
   void real(const std::string& name, double& value, const std::string& help, double least = 0,
@@ -32,19 +34,23 @@ class CommandLine {
             const std::string& kind = "PATH");
   void choice(const std::string& name, std::string& value, const std::string& help,
               const std::vector<std::string>& allowed);
-  void required_list(const std::string& name, std::vector<std::string>& values,
-                     const std::string& help);
+  void toggle(const std::string& name, bool& value, const std::string& help);
+  void list(const std::string& name, std::vector<std::string>& values, const std::string& help,
+            const std::string& kind = "PATH");
   /// The first word that is not a flag, and all that follow it.
   void command(std::vector<std::string>& words);
-  void toggle(const std::string& name, bool& value, const std::string& help);
+  /// Makes it an error to leave out a flag that has been added.
+  void require(const std::string& name);
 
   /// Returns an exit status if the program should stop: after printing the help, or an error.
-  std::optional<int> parse(int argc, char** argv);
+  std::optional<int> parse(int argc, const char* const* argv);
   bool given(const std::string& name) const;
 
  private:
-  std::unique_ptr<CLI::App> app_;
+  struct Parser;
+
+  std::unique_ptr<Parser> parser_;
   std::string section_ = "Options";
 };
 
-}  // namespace samples
+}  // namespace shardgrad::training

@@ -1,0 +1,125 @@
+#include "shardgrad/distributed/training/layout.h"
+
+#include <cmath>
+
+#include "shardgrad/core/check.h"
+#include "shardgrad/core/cuda.h"
+#include "shardgrad/distributed/launching/run.h"
+#include "shardgrad/distributed/training/choices.h"
+#include "shardgrad/kernels/threads.h"
+
+namespace shardgrad::training {
+
+using detail::check;
+
+namespace {
+
+void check_choice(const char* field, const std::string& value,
+                  const std::vector<std::string>& allowed) {
+  if (value.empty() || std::ranges::count(allowed, value) > 0) return;
+  std::string list;
+  for (const std::string& choice : allowed) list += (list.empty() ? "" : ", ") + choice;
+  detail::fail("Layout: {} must be one of {}, got '{}'", field, list, value);
+}
+
+/// The flags refuse all of this too, but a program may fill the struct itself.
+void check_fields(const Layout& layout) {
+  check_choice("strategy", layout.strategy, detail::choices::strategy);
+  check_choice("schedule", layout.schedule, detail::choices::schedule);
+  check_choice("precision", layout.precision, detail::choices::precision);
+  check_choice("device", layout.device, detail::choices::device);
+  check_choice("backend", layout.backend, detail::choices::backend);
+  for (const auto& [field, value, least] : {std::tuple("ranks", layout.ranks, 0),
+                                            {"shard_size", layout.shard_size, 0},
+                                            {"tp", layout.tp, 1},
+                                            {"pp", layout.pp, 1},
+                                            {"accumulate", layout.accumulate, 1},
+                                            {"threads", layout.threads, 0}}) {
+    check(value >= least && value <= 1 << 30, "Layout: {} must be from {} to 2^30, got {}", field,
+          least, value);
+  }
+}
+
+dist::Backend backend_named(const std::string& name) {
+  if (name == "threads") return dist::Backend::threads;
+  if (name == "mpi") return dist::Backend::mpi;
+  if (name == "gloo") return dist::Backend::gloo;
+  return name == "nccl" ? dist::Backend::nccl : dist::Backend::detect;
+}
+
+}  // namespace
+
+int Layout::run(const std::function<void(dist::ProcessGroup&)>& body) const {
+  return dist::run(
+      [&](dist::ProcessGroup& world) {
+        check_fields(*this);
+        const Device chosen = device_for(world);
+        const bool on_gpu = chosen.type == DeviceType::cuda;
+        check(on_gpu || (backend != "nccl" && !tf32), "{} needs --device cuda",
+              tf32 ? "--tf32" : "--backend nccl");
+        if (on_gpu) cuda::synchronize(chosen);  // throws the reason if there is no card
+        cuda::set_allow_tf32(tf32);
+        if (link_speed > 0 || link_latency > 0)
+          world.configure(
+              {.simulated_link = dist::Link{link_latency, link_speed > 0 ? link_speed : INFINITY}});
+        body(world);
+        world.barrier();  // leaving would wait for a stalled rank without a limit
+      },
+      {.ranks = strategy == "dp" ? 1 : static_cast<int>(ranks),
+       .backend = backend_named(backend),
+       .threads = static_cast<int>(threads),
+       .timeout_seconds = timeout});
+}
+
+DType Layout::dtype() const {
+  if (precision == "bf16") return bfloat16;
+  return precision == "fp16" ? float16 : float32;
+}
+
+std::vector<Device> Layout::devices_for(const dist::ProcessGroup& world) const {
+  const int replicas = strategy == "dp" ? std::max(static_cast<int>(ranks), 1) : 1;
+  const int cards = device == "cpu" ? 0 : cuda::device_count();
+  const bool on_gpu =
+      device == "cuda" ||
+      (device.empty() && (backend == "nccl" || cards >= world.local_size() * replicas));
+  std::vector<Device> devices;
+  devices.reserve(replicas);
+  for (int i = 0; i < replicas; ++i)
+    devices.push_back(on_gpu ? cuda::device((world.local_rank() + i) % std::max(cards, 1))
+                             : Device{.index = i});
+  return devices;
+}
+
+std::string Layout::strategy_for(const dist::ProcessGroup& world) const {
+  check_fields(*this);
+  check(strategy != "dp" || (world.size() == 1 && tp * pp == 1),
+        "--strategy dp is one process with --ranks replicas, and takes no launcher, --tp or --pp");
+  check(world.size() % (tp * pp) == 0, "--tp {} times --pp {} does not divide the {} ranks", tp, pp,
+        world.size());
+  const std::int64_t copies = world.size() / (tp * pp);
+  check(strategy != "single" || copies == 1, "--strategy single needs one rank, but there are {}",
+        copies);
+  check((strategy == "hsdp") == (shard_size > 0), "--strategy hsdp and --shard-size go together");
+  if (!strategy.empty()) return strategy;
+  return copies == 1 ? "single" : "ddp";
+}
+
+std::string Layout::describe(const dist::ProcessGroup& world) const {
+  const auto counted = [](int count, const char* noun) {
+    return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+  };
+  const Device chosen = device_for(world);
+  const std::string hardware =
+      chosen == cpu ? fmt::format("cpu with {} per rank ({})", counted(get_num_threads(), "thread"),
+                                  cpu_capability())
+                    : fmt::format("cuda ({})", cuda::get_device_name(chosen));
+  std::string name = strategy_for(world);
+  if (tp * pp > 1) name += fmt::format(" with tp {} and pp {}", tp, pp);
+  const std::string workers = strategy == "dp"
+                                  ? counted(static_cast<int>(devices_for(world).size()), "replica")
+                                  : counted(world.size(), "rank");
+  return fmt::format("{} on {} ({}), {}, {}", name, workers, world.backend(chosen), hardware,
+                     tf32 ? precision + " with TF32" : precision);
+}
+
+}  // namespace shardgrad::training

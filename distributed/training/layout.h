@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "shardgrad/distributed/groups/process_group.h"
+
+namespace shardgrad::training {
+
+/// Where and in which precision a model trains. None of it changes the result, apart from rounding.
+/// Each field is the flag of the same name; an empty text or a 0 leaves the choice to the library.
+struct Layout {
+  /// single, dp, ddp, zero1, zero2, fsdp or hsdp. By default single on one rank, and else ddp.
+  std::string strategy;
+  /// Ranks that `run` starts as threads, or the replicas of dp. A launcher overrides it.
+  std::int64_t ranks = 0;
+  /// With hsdp, the ranks that share one copy of the model.
+  std::int64_t shard_size = 0;
+  /// Ranks that split each layer, and pipeline stages. The remaining factor is data parallel.
+  std::int64_t tp = 1;
+  std::int64_t pp = 1;
+  /// Microbatches in each rank's share of a batch.
+  std::int64_t accumulate = 1;
+  /// Of the pipeline: 1f1b or gpipe.
+  std::string schedule = "1f1b";
+  /// Of matrix products: fp32, bf16 or fp16.
+  std::string precision = "fp32";
+  bool tf32 = false;
+  /// cpu or cuda. By default cuda if every rank has a card of its own.
+  std::string device;
+  /// threads, mpi, gloo or nccl.
+  std::string backend;
+  /// Compute threads per rank.
+  std::int64_t threads = 0;
+  /// The size of ddp's buckets, in MiB.
+  double bucket_mb = 25;
+  /// A simulated network, in bytes per second and in seconds.
+  double link_speed = 0;
+  double link_latency = 0;
+  /// Seconds that a collective waits for a rank.
+  double timeout = 600;
+
+  /// Runs `body` on every rank, prints its error if it throws, and returns a status for `main`.
+  int run(const std::function<void(dist::ProcessGroup&)>& body) const;
+
+  /// The dtype of matrix products.
+  DType dtype() const;
+  /// This rank's devices. There are several only under dp.
+  std::vector<Device> devices_for(const dist::ProcessGroup& world) const;
+  Device device_for(const dist::ProcessGroup& world) const { return devices_for(world)[0]; }
+  /// `strategy`, or its default. Throws if the layout does not fit these ranks.
+  std::string strategy_for(const dist::ProcessGroup& world) const;
+  /// One line for a person to read.
+  std::string describe(const dist::ProcessGroup& world) const;
+};
+
+}  // namespace shardgrad::training

@@ -1,0 +1,176 @@
+#include "shardgrad/distributed/training/loss.h"
+
+#include <cmath>
+#include <ranges>
+
+#include "shardgrad/autograd/ops/creation.h"
+#include "shardgrad/autograd/ops/elementwise.h"
+#include "shardgrad/autograd/ops/indexing.h"
+#include "shardgrad/core/check.h"
+#include "shardgrad/core/random.h"
+#include "shardgrad/optim/gradients.h"
+
+namespace shardgrad::training {
+
+using detail::check;
+
+namespace {
+
+/// Either kind of `Mean`, as a total that counts `times` times. A mean over the samples is a total
+/// of one thing, once for each sample. The filler in an empty microbatch counts 0 times.
+struct Term {
+  Term(const std::string& name, const Mean& mean, const dist::Batch& part,
+       const DistributedModel& model, bool averaged) {
+    const Total* total = std::get_if<Total>(&mean);
+    check(total == nullptr || !averaged,
+          "--strategy dp averages a model's scalar outputs by samples, but {} counts something "
+          "else; let the model return a value for each sample, or use --strategy ddp",
+          name);
+    sum = total != nullptr ? total->sum : std::get<Tensor>(mean);
+    times = total != nullptr ? std::min<std::int64_t>(part.samples, 1) : part.samples;
+    const Operand counted = total != nullptr ? total->count : 1;
+    count = counted.scalar()
+                ? full({}, *counted.scalar(), {.dtype = float64, .device = model.device()})
+                : counted.tensor();
+    for (const Tensor& value : {sum, count}) {
+      check(value.defined() && value.numel() == 1,
+            "{} must be one number, or a Total of two, got {}", name,
+            value.defined() ? to_string(value.shape()) : "an undefined tensor");
+    }
+    sum = sum.dim() == 0 ? sum : sum.reshape({});
+    count = count.detach().reshape({}).to(model.device());
+  }
+
+  Tensor sum;
+  Tensor count;
+  std::int64_t times;
+};
+
+Tensor zero_totals(std::int64_t count, const DistributedModel& model) {
+  return zeros({count}, {.dtype = float64, .device = model.device()});
+}
+
+dist::Batch microbatch_for(const DistributedModel& model, const dist::Batch& batch,
+                           std::int64_t index) {
+  dist::Batch part = batch.microbatch(index, model.layout().accumulate);
+  part.inputs = part.inputs.to(model.device());
+  part.targets = part.targets.to(model.device());
+  return part;
+}
+
+/// Puts a model in eval mode, and afterwards each of its modules back in the mode that it had.
+class EvalMode {
+ public:
+  explicit EvalMode(nn::Module& model) {
+    model.apply([&](nn::Module& module) { modes_.emplace_back(&module, module.training()); });
+    model.eval();
+  }
+  EvalMode(const EvalMode&) = delete;
+  EvalMode& operator=(const EvalMode&) = delete;
+  ~EvalMode() {
+    // Parents first, because `train` also sets the modules below.
+    for (const auto& [module, was_training] : std::views::reverse(modes_))
+      module->train(was_training);
+  }
+
+ private:
+  std::vector<std::pair<nn::Module*, bool>> modes_;
+};
+
+}  // namespace
+
+// What all ranks count is known only after the last forward, and backward cannot wait for that. So
+// each loss is divided by the batch's samples at first, and the gradients are corrected at the end.
+BatchLoss compute_gradients(const DistributedModel& model, const dist::Batch& batch,
+                            const LossFunction& loss, const optim::GradScaler* scaler) {
+  enum : std::uint8_t { weighted_loss, counted, samples };
+  const Tensor totals = zero_totals(3, model);
+  model.module().zero_grad();
+  model.has_averaged_a_scalar();
+  model.step([&](std::int64_t index) {
+    const dist::Batch part = microbatch_for(model, batch, index);
+    const Autocast precision(model.layout().dtype());
+    const Mean mean = loss(part);
+    const Term term("the loss", mean, part, model, model.has_averaged_a_scalar());
+    const double share =
+        term.times == 0 ? 0 : static_cast<double>(term.times) / static_cast<double>(part.samples);
+    const Tensor weighted = term.sum * (part.weight * share);
+    if (model.reports_loss()) {
+      totals[weighted_loss] += weighted.detach();
+      totals[counted].add_(term.count, term.times);
+      totals[samples] += part.samples;
+    }
+    return scaler != nullptr ? scaler->scale(weighted) : weighted;
+  });
+  totals[weighted_loss] /= model.data_group().size();
+  model.world().all_reduce_async(totals, dist::ReduceOp::sum, "the loss").wait();
+
+  const std::vector<double> sums = totals.to_vector<double>();
+  check(sums[counted] >= 0 && std::isfinite(sums[counted]),
+        "the loss's count must be finite and not negative, got {}", sums[counted]);
+  const double correction = sums[counted] == 0 ? 0 : sums[samples] / sums[counted];
+  if (correction != 1)
+    detail::scale_gradients(model.module().parameters(), tensor(correction, {.dtype = float64}));
+  return {sums[weighted_loss] * correction, static_cast<std::int64_t>(sums[samples])};
+}
+
+Evaluation::Evaluation(DistributedModel model, LossFunction loss, MetricsFunction metrics)
+    : model_(std::move(model)), loss_(std::move(loss)), metrics_(std::move(metrics)) {}
+
+void Evaluation::add(const dist::Batch& batch) {
+  // Training draws the same random numbers however often it is evaluated.
+  detail::Generator& generator = detail::Generator::current();
+  const detail::Scoped same_numbers(generator, detail::Generator(generator));
+  const EvalMode mode(model_.module());
+  const NoGrad no_grad;
+  const Autocast precision(model_.layout().dtype());
+  model_.has_averaged_a_scalar();
+  for (std::int64_t index = 0; index < model_.layout().accumulate; ++index) {
+    const dist::Batch part = microbatch_for(model_, batch, index);
+    const auto sum_and_count = [&](const std::string& name, const Mean& mean, bool averaged) {
+      const Term term(name, mean, part, model_, averaged);
+      if (term.times == 0) return zero_totals(2, model_);
+      return stack({term.sum.to(model_.device()).to(float64), term.count.to(float64)}) * term.times;
+    };
+    if (loss_) {
+      add("val_loss", model_.evaluate([&] {
+        const Mean mean = loss_(part);
+        return sum_and_count("the loss", mean, model_.has_averaged_a_scalar());
+      }));
+    }
+    if (!metrics_) continue;
+    const Metrics metrics = metrics_(part);
+    const bool averaged = model_.has_averaged_a_scalar();
+    for (const auto& [name, mean] : metrics) {
+      check(name != "val_loss" || !loss_, "a metric cannot be named val_loss, as the loss is");
+      add(name, sum_and_count("the metric " + name, mean, averaged));
+    }
+  }
+}
+
+void Evaluation::add(const std::string& name, const Tensor& sum_and_count) {
+  Tensor& total = totals_[name];
+  total = total.defined() ? total + sum_and_count : sum_and_count;
+}
+
+Scores Evaluation::scores() const {
+  // Ranks with different metrics then get an error, since the labels of a collective must be equal.
+  std::string label = "the scores";
+  std::vector<Tensor> totals{zero_totals(2, model_)};
+  for (const auto& [name, total] : totals_) {
+    label += ' ' + name;
+    totals.push_back(total);
+  }
+  const Tensor all = stack(totals);
+  model_.data_group().all_reduce_async(all, dist::ReduceOp::sum, label).wait();
+
+  Scores scores;
+  std::int64_t row = 0;
+  for (const auto& [name, total] : totals_) {
+    const std::vector<double> sums = all[++row].to_vector<double>();
+    if (sums[1] != 0) scores[name] = sums[0] / sums[1];
+  }
+  return scores;
+}
+
+}  // namespace shardgrad::training

@@ -1,0 +1,127 @@
+#include "shardgrad/distributed/training/model.h"
+
+#include <atomic>
+
+#include "shardgrad/autograd/checkpoint.h"
+#include "shardgrad/core/check.h"
+
+namespace shardgrad::training {
+
+using detail::check;
+
+namespace {
+
+/// Carries an earlier stage's activations out of the user's loss, whose remaining lines need the
+/// last stage's output. That is what lets one loss function serve every layout.
+struct StageOutput {
+  Tensor activations;
+};
+
+}  // namespace
+
+struct DistributedModel::Calls {
+  /// One run of the user's loss.
+  struct Microbatch {
+    Tensor received;  // undefined on the first stage
+    bool called_model = false;
+  };
+  std::optional<Microbatch> microbatch;
+  std::atomic<bool> averaged_a_scalar = false;  // replicas run on threads of their own
+};
+
+DistributedModel::DistributedModel(const Layout& layout, const dist::ProcessGroup& world)
+    : layout_(layout),
+      world_(world),
+      strategy_(layout.strategy_for(world)),
+      device_(layout.device_for(world)),
+      mesh_(world,
+            {{"pp", static_cast<int>(layout.pp)}, {"dp", -1}, {"tp", static_cast<int>(layout.tp)}}),
+      pipeline_(mesh_["pp"], device_,
+                layout.schedule == "gpipe" ? dist::PipelineSchedule::gpipe
+                                           : dist::PipelineSchedule::one_forward_one_backward),
+      calls_(std::make_shared<Calls>()) {}
+
+void DistributedModel::split(nn::Module& model, const ModelPlan& plan) {
+  const bool has_tensor_plan = !plan.tensor.empty();
+  const bool has_pipeline_plan = !plan.pipeline.blocks.empty();
+  check(has_tensor_plan || has_pipeline_plan || layout_.tp * layout_.pp == 1,
+        "this model has no plan for --tp or --pp");
+  check(has_tensor_plan || layout_.tp == 1, "this model has no plan for --tp");
+  check(has_pipeline_plan || layout_.pp == 1, "this model has no plan for --pp");
+  model.to(device_);
+  if (has_tensor_plan) dist::parallelize(model, mesh_["tp"], plan.tensor);
+  if (has_pipeline_plan) pipeline_.partition(model, plan.pipeline);
+}
+
+dist::FSDPOptions DistributedModel::sharding(const ModelPlan& plan) const {
+  using enum dist::ShardingStrategy;
+  // ZeRO-1 and ZeRO-2 keep the weights whole, so a 16-bit copy would only add to them.
+  const bool lowered = layout_.dtype() != float32 && !strategy_.starts_with("zero");
+  return {
+      .auto_wrap_policy = plan.units,
+      .mixed_precision = {.param_dtype = lowered ? std::optional(layout_.dtype()) : std::nullopt},
+      .sharding_strategy = strategy_ == "zero1"   ? zero1
+                           : strategy_ == "zero2" ? zero2
+                                                  : full,
+      .shard_size = static_cast<int>(layout_.shard_size)};
+}
+
+void DistributedModel::adopt(std::shared_ptr<nn::Module> model) {
+  module_ = std::move(model);
+  if (layout_.devices_for(world_).size() == 1) return;
+  module_->register_forward_hook([calls = calls_](std::vector<Tensor>& outputs) {
+    if (std::ranges::count(outputs, 0, &Tensor::dim) > 0) calls->averaged_a_scalar = true;
+  });
+}
+
+bool DistributedModel::has_averaged_a_scalar() const {
+  return calls_->averaged_a_scalar.exchange(false);
+}
+
+void DistributedModel::step(const std::function<Tensor(std::int64_t)>& loss) const {
+  step_(layout_.accumulate, [&](std::int64_t microbatch, const Tensor& received) {
+    return run_until_output(received, [&] { return loss(microbatch); });
+  });
+}
+
+Tensor DistributedModel::evaluate(const std::function<Tensor()>& score) const {
+  return pipeline_.evaluate(
+      [&](const Tensor& received) { return run_until_output(received, score); });
+}
+
+Tensor DistributedModel::run_until_output(const Tensor& received,
+                                          const std::function<Tensor()>& loss) const {
+  const detail::Scoped running(calls_->microbatch, std::optional(Calls::Microbatch{received}));
+  try {
+    Tensor result = loss();
+    check(layout_.pp == 1 || (calls_->microbatch->called_model && stage().last),
+          "--pp: the loss must call the model that distribute returned, outside any catch (...)");
+    return result;
+  } catch (const StageOutput& output) {
+    return output.activations;
+  }
+}
+
+Tensor DistributedModel::call_stage(const Tensor& input,
+                                    const std::function<Tensor(const Tensor&)>& forward) const {
+  if (layout_.pp == 1) return forward(input);
+  check(!is_recomputing(), "--pp: checkpoint the model's blocks, and not the whole model");
+  const auto own_stage = [&](const Tensor& received) {
+    return forward(stage().first ? input : received);
+  };
+  if (!calls_->microbatch) return pipeline_.evaluate(own_stage);
+
+  check(!std::exchange(calls_->microbatch->called_model, true),
+        "--pp: the loss may call the model only once");
+  Tensor output = own_stage(calls_->microbatch->received);
+  if (!stage().last) throw StageOutput{output};  // NOLINT(bugprone-std-exception-baseclass)
+  return output;
+}
+
+void DistributedModel::expect_one_stage() const {
+  check(layout_.pp == 1,
+        "--pp: the model needs a forward that takes a dist::Stage before these arguments, and "
+        "returns a tensor");
+}
+
+}  // namespace shardgrad::training

@@ -1,0 +1,155 @@
+#pragma once
+
+#include <concepts>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "shardgrad/distributed/groups/mesh.h"
+#include "shardgrad/distributed/strategies/data_parallel/data_parallel.h"
+#include "shardgrad/distributed/strategies/ddp.h"
+#include "shardgrad/distributed/strategies/fsdp/fsdp.h"
+#include "shardgrad/distributed/strategies/pipeline/pipeline.h"
+#include "shardgrad/distributed/strategies/tensor_parallel/tensor_parallel.h"
+#include "shardgrad/distributed/training/layout.h"
+
+namespace shardgrad::training {
+
+/// How a model may be divided. Data parallelism needs none of it.
+struct ModelPlan {
+  /// For `Layout::tp`.
+  dist::TensorPlan tensor;
+  /// For `Layout::pp`. The model's `forward` must then take a `dist::Stage` first.
+  dist::PipelinePlan pipeline;
+  /// FSDP's units, if its default does not suit.
+  dist::WrapPolicy units;
+
+  /// From the static functions `T::tensor_plan()` and `T::pipeline_plan()`, where `T` has them.
+  template <class T>
+  static ModelPlan of() {
+    ModelPlan plan;
+    if constexpr (requires { T::tensor_plan(); }) plan.tensor = T::tensor_plan();
+    if constexpr (requires { T::pipeline_plan(); }) plan.pipeline = T::pipeline_plan();
+    return plan;
+  }
+};
+
+/// This rank's part of a model, whatever the model's class. `distribute` makes one.
+class DistributedModel {
+ public:
+  nn::Module& module() const { return *module_; }
+  const Layout& layout() const { return layout_; }
+  Device device() const { return device_; }
+  const dist::ProcessGroup& world() const { return world_; }
+  /// The ranks that take different samples. Give this group to a `DataLoader`.
+  const dist::ProcessGroup& data_group() const { return mesh_["dp"]; }
+  const dist::Stage& stage() const { return pipeline_.stage(); }
+  /// Of the ranks that share a batch, this is true on one, where the loss is computed.
+  bool reports_loss() const { return stage().last && mesh_["tp"].rank() == 0; }
+
+  /// Forward and backward of the layout's microbatches, after which the gradients are averaged.
+  /// `loss` calls the model and returns the weighted loss of one microbatch. In a pipeline only the
+  /// last stage has an output, so on the others `loss` ends at its call of the model.
+  void step(const std::function<Tensor(std::int64_t microbatch)>& loss) const;
+  /// Runs `score` in the same way, once and without gradients. Every stage gets its result.
+  Tensor evaluate(const std::function<Tensor()>& score) const;
+  /// Whether `DataParallel` has averaged a scalar output over its replicas since the last call.
+  bool has_averaged_a_scalar() const;
+
+ protected:
+  DistributedModel(const Layout& layout, const dist::ProcessGroup& world);
+
+  /// Makes the model, and puts it under the layout's strategies.
+  template <class T>
+  dist::Parallel<T> build(const std::function<nn::Handle<T>()>& make, const ModelPlan& plan) {
+    dist::Parallel<T> model = wrap(make, plan);
+    adopt(model.shared());
+    step_ = [model, pipeline = pipeline_](std::int64_t count, const dist::Pipeline::Forward& each) {
+      pipeline.step(model, count, each);
+    };
+    return model;
+  }
+  /// Calls `forward` on `input`, or on what the stage before has sent.
+  Tensor call_stage(const Tensor& input, const std::function<Tensor(const Tensor&)>& forward) const;
+  void expect_one_stage() const;
+
+ private:
+  struct Calls;
+
+  template <class T>
+  dist::Parallel<T> wrap(const std::function<nn::Handle<T>()>& make, const ModelPlan& plan) {
+    if (strategy_ == "dp") return dist::DataParallel<T>(make, layout_.devices_for(world_));
+    const nn::Handle<T> model = make();
+    split(*model, plan);
+    if (strategy_ == "single") return dist::Parallel<T>(model);
+    if (strategy_ == "ddp")
+      return dist::DDP<T>(model, data_group(), {.bucket_cap_mb = layout_.bucket_mb});
+    return dist::FSDP<T>(model, data_group(), sharding(plan));
+  }
+  void split(nn::Module& model, const ModelPlan& plan);
+  dist::FSDPOptions sharding(const ModelPlan& plan) const;
+  void adopt(std::shared_ptr<nn::Module> model);
+  Tensor run_until_output(const Tensor& received, const std::function<Tensor()>& loss) const;
+
+  Layout layout_;
+  dist::ProcessGroup world_;
+  std::string strategy_;
+  Device device_;
+  dist::Mesh mesh_;
+  dist::Pipeline pipeline_;
+  std::shared_ptr<Calls> calls_;
+  std::shared_ptr<nn::Module> module_;
+  std::function<void(std::int64_t, const dist::Pipeline::Forward&)> step_;
+};
+
+/// A `T` under a layout. It is called like the model, and computes in the layout's precision.
+template <class T>
+class Distributed : public DistributedModel, public dist::Parallel<T> {
+ public:
+  Distributed(const Layout& layout, const dist::ProcessGroup& world,
+              const std::function<nn::Handle<T>()>& make, const ModelPlan& plan)
+      : DistributedModel(layout, world), dist::Parallel<T>(build(make, plan)) {}
+
+  /// A `forward` that takes a `dist::Stage` first is given this rank's. Outside `step`, a pipeline
+  /// runs all its stages without gradients, and each of them gets the output.
+  template <class... Arguments>
+  auto operator()(Arguments&&... arguments) const {
+    std::optional<Autocast> precision;
+    if (layout().dtype() != float32) precision.emplace(layout().dtype());
+    if constexpr (requires(T& model, const dist::Stage& part) {
+                    { model.forward(part, arguments...) } -> std::same_as<Tensor>;
+                  }) {
+      return call_with_stage(arguments...);
+    } else {
+      expect_one_stage();
+      return dist::Parallel<T>::operator()(std::forward<Arguments>(arguments)...);
+    }
+  }
+
+ private:
+  Tensor call_with_stage(const Tensor& input, auto&... others) const {
+    return call_stage(input, [&](const Tensor& x) {
+      return dist::Parallel<T>::operator()(stage(), x, others...);
+    });
+  }
+};
+
+/// A collective that makes the model `T(arguments...)` and applies the layout to it.
+template <class T, class... Arguments>
+  requires std::derived_from<T, nn::Module>
+Distributed<T> distribute(const Layout& layout, const dist::ProcessGroup& world,
+                          const Arguments&... arguments) {
+  return {layout, world, [&] { return nn::make<T>(arguments...); }, ModelPlan::of<T>()};
+}
+
+/// The same for the model that `make()` returns, which may freeze or replace parts of it first.
+template <std::invocable Factory,
+          class T = std::remove_cvref_t<decltype(*std::declval<const Factory&>()())>>
+Distributed<T> distribute(const Layout& layout, const dist::ProcessGroup& world,
+                          const Factory& make, const ModelPlan& plan = ModelPlan::of<T>()) {
+  return {layout, world, make, plan};
+}
+
+}  // namespace shardgrad::training

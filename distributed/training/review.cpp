@@ -1,0 +1,79 @@
+#include "shardgrad/distributed/training/review.h"
+
+#include <set>
+
+#include "shardgrad/autograd/tensor_impl.h"
+#include "shardgrad/core/file.h"
+#include "shardgrad/nn/cross_sample.h"
+
+namespace shardgrad::detail {
+namespace {
+
+void check_task(const training::Task& task) {
+  check(task.loss != nullptr, "Trainer: the task has no loss");
+  check(task.steps.has_value() != task.epochs.has_value(),
+        "Trainer: the task needs either steps or epochs");
+  const std::int64_t length = task.steps.value_or(task.epochs.value_or(0));
+  check(length >= 0 && task.clip >= 0,
+        "Trainer: steps, epochs and clip cannot be negative, got {} and a clip of {}", length,
+        task.clip);
+  check(length == 0 || task.data.size() > 0, "Trainer: the task's data has no samples");
+}
+
+void check_settings(const training::Settings& settings, const training::Layout& layout) {
+  check(std::min({settings.eval_every, settings.save_every, settings.stop_after}) >= 0,
+        "Trainer: eval_every, save_every and stop_after cannot be negative, got {}, {} and {}",
+        settings.eval_every, settings.save_every, settings.stop_after);
+  check(!settings.save.empty() || (settings.save_every == 0 && !settings.compress),
+        "{} needs --save", settings.compress ? "--compress" : "--save-every");
+  // Ranks that share a model must divide each batch alike.
+  check(!settings.balance || (layout.tp * layout.pp == 1 && layout.strategy != "dp"),
+        "--balance cannot be combined with --tp, --pp or --strategy dp");
+}
+
+void check_writable(const std::filesystem::path& file) {
+  const std::filesystem::path path = absolute(file);
+  check(is_directory(path.parent_path()) && (!exists(path) || is_regular_file(path)),
+        "cannot write {}: it must be a file in a folder that exists", file.string());
+  AtomicFile trial(file);  // it is never committed, so it leaves nothing behind
+  trial.write(std::array{std::byte{0}});
+}
+
+/// No strategy would average the gradient of a parameter outside the model, and nothing save it.
+void check_parameters(const nn::Module& model, const optim::Optimizer& optimizer) {
+  std::set<const TensorImpl*> own;
+  for (const Tensor& parameter : model.parameters()) own.insert(&impl_of(parameter));
+  for (const Tensor& parameter : optimizer.parameters()) {
+    check(own.contains(&impl_of(parameter)),
+          "Trainer: the optimizer has a parameter of shape {} that is not part of the model",
+          parameter.shape());
+  }
+}
+
+}  // namespace
+
+std::vector<std::string> review(const training::DistributedModel& model,
+                                const optim::Optimizer& optimizer,
+                                const training::Settings& settings, const training::Task& task) {
+  check_task(task);
+  check_settings(settings, model.layout());
+  check_parameters(model.module(), optimizer);
+  check(settings.eval_every == 0 || task.validation.size() > 0,
+        "--eval-every needs validation samples, and there are none");
+  if (!settings.trace.empty() && model.world().rank() == 0) check_writable(settings.trace);
+
+  std::vector<std::string> warnings;
+  if (!settings.resume.empty() && settings.save.empty() && task.steps != 0 && task.epochs != 0)
+    warnings.emplace_back("--resume without --save: no checkpoint of this run will be written");
+  for (const nn::Module* module : nn::cross_sample_modules(model.module())) {
+    if (model.layout().accumulate == 1 || !module->training()) continue;
+    warnings.push_back(fmt::format(
+        "BatchNorm ('{}') takes its statistics over each microbatch and not over the whole batch, "
+        "so the result depends on --accumulate and on the number of ranks",
+        module->path()));
+    break;
+  }
+  return warnings;
+}
+
+}  // namespace shardgrad::detail

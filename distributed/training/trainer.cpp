@@ -1,0 +1,323 @@
+#include "shardgrad/distributed/training/trainer.h"
+
+#include <cmath>
+
+#include "shardgrad/autograd/ops/creation.h"
+#include "shardgrad/core/check.h"
+#include "shardgrad/core/memory.h"
+#include "shardgrad/core/random.h"
+#include "shardgrad/distributed/state/trace.h"
+#include "shardgrad/distributed/training/rates.h"
+#include "shardgrad/distributed/training/reporter.h"
+#include "shardgrad/distributed/training/review.h"
+#include "shardgrad/distributed/training/stop_signals.h"
+#include "shardgrad/optim/clip.h"
+
+namespace shardgrad::training {
+
+using detail::check;
+
+namespace {
+
+dist::DataLoaderOptions loading(const Settings& settings) {
+  return {.global_batch = settings.batch,
+          .seed = static_cast<std::uint64_t>(settings.seed),
+          .num_workers = static_cast<int>(settings.workers),
+          .balance = settings.balance};
+}
+
+dist::DataLoaderOptions loading(const Settings& settings, const Task& task) {
+  dist::DataLoaderOptions options = loading(settings);
+  options.shuffle = task.shuffle;
+  options.endless = task.endless && task.data.size() > 0;
+  return options;
+}
+
+}  // namespace
+
+class Trainer::Run {
+ public:
+  Run(DistributedModel model, optim::Optimizer& optimizer, Settings settings, Task task);
+
+  std::optional<Scores> fit();
+  /// If it is `stoppable`, a signal ends it, with no result.
+  std::optional<Scores> evaluate(const dist::Dataset& dataset, bool stoppable);
+  void say(const std::string& text) {
+    if (reporter_) reporter_->say(text);
+  }
+  void stop() { stop_ = std::max(stop_, Stop::by_callback); }
+  dist::Checkpointer& checkpoints() { return checkpoints_; }
+
+ private:
+  /// What a checkpoint keeps of the periodic validations.
+  struct ValidationHistory {
+    std::string best_by;
+    std::int64_t last_step = 0;
+    std::optional<double> best;
+
+    StateDict state_dict() const {
+      StateDict state;
+      if (last_step > 0) state["step"] = tensor(last_step);
+      if (best) state["best." + best_by] = tensor(*best, {.dtype = float64});
+      return state;
+    }
+    void load_state_dict(const StateDict& state) {
+      if (state.contains("step")) last_step = state.at("step").item<std::int64_t>();
+      if (state.contains("best." + best_by)) best = state.at("best." + best_by).item();
+    }
+  };
+
+  /// The ranks agree on the strongest reason that any of them has.
+  enum class Stop : std::uint8_t { no, by_callback, by_signal };
+
+  void resume();
+  void claim_outputs();
+  void train();
+  /// One update from this rank's share of a global batch.
+  StepRecord update(const dist::Batch& batch);
+  /// Returns whether it was due, and gave the best score so far.
+  bool validate_if_due();
+  void save_if_due(const dist::Batch& latest, bool best);
+  void agree_on_stopping();
+  void report_end(const Scores& scores);
+  void warn(const std::string& text) {
+    if (reporter_) reporter_->warn(text);
+  }
+  bool done() const {
+    return step_ >= steps_ || (settings_.stop_after > 0 && step_ >= settings_.stop_after) ||
+           agreed_stop_ != Stop::no;
+  }
+
+  DistributedModel model_;
+  const dist::ProcessGroup& world_ = model_.world();
+  optim::Optimizer& optimizer_;
+  Settings settings_;
+  Task task_;
+  dist::DataLoader loader_{task_.data, model_.data_group(), loading(settings_, task_)};
+  std::int64_t steps_ = task_.steps.value_or(task_.epochs.value_or(0) * loader_.size());
+  detail::Rates rates_{optimizer_, task_.schedule};
+  optim::GradScaler scaler_{{.enabled = model_.layout().dtype() == float16}};
+  ValidationHistory validations_{task_.best_by};
+  dist::Checkpointer checkpoints_{
+      world_, {.keep = static_cast<int>(settings_.keep), .compress = settings_.compress}};
+  std::optional<detail::Reporter> reporter_;  // on rank 0
+  std::optional<StopSignals> signals_;
+
+  bool started_ = false;
+  std::int64_t step_ = 0;
+  std::optional<Scores> scores_;  // of the present weights
+  Stop stop_ = Stop::no;
+  Stop agreed_stop_ = Stop::no;
+};
+
+Trainer::Run::Run(DistributedModel model, optim::Optimizer& optimizer, Settings settings, Task task)
+    : model_(std::move(model)),
+      optimizer_(optimizer),
+      settings_(std::move(settings)),
+      task_(std::move(task)) {
+  const std::vector<std::string> warnings = detail::review(model_, optimizer_, settings_, task_);
+  if (!settings_.save.empty() || !settings_.trace.empty()) signals_.emplace();
+  if (world_.rank() == 0)
+    reporter_.emplace(steps_, task_.speed_in, settings_.log, world_.backend() == "mpi");
+  std::int64_t parameters = 0;
+  for (const Tensor& parameter : model_.module().parameters())
+    parameters += parameter.full_shape().numel();
+  say(fmt::format("{} parameters; {}", parameters, model_.layout().describe(world_)));
+  for (const std::string& warning : warnings) warn(warning);
+
+  checkpoints_.add("model", model_.module());
+  checkpoints_.add("optimizer", optimizer_);
+  checkpoints_.add("schedule", rates_);  // parts load in the order of their names
+  checkpoints_.add("scaler", scaler_);
+  checkpoints_.add("loader", loader_);
+  checkpoints_.add("validations", validations_);
+}
+
+std::optional<Scores> Trainer::Run::fit() {
+  check(!std::exchange(started_, true), "Trainer: fit runs once; make another Trainer to go on");
+  if (!settings_.resume.empty()) resume();
+  claim_outputs();
+  // A signal may have cut short the validation of the step that was saved.
+  if (validate_if_due() && !settings_.save.empty()) {
+    checkpoints_.save_best(settings_.save, step_);
+  } else if (done() && !settings_.save.empty() && settings_.save != settings_.resume) {
+    checkpoints_.save(settings_.save, step_);
+  }
+  train();
+
+  const auto say_stopped = [&] {
+    say(fmt::format("stopped after step {}{}", step_,
+                    settings_.save.empty() ? "" : "; continue with --resume " + settings_.save));
+  };
+  const bool early = step_ < steps_;
+  if (early) say_stopped();
+  if (!scores_ && agreed_stop_ != Stop::by_signal) scores_ = evaluate(task_.validation, true);
+  if (agreed_stop_ == Stop::by_signal) {
+    if (!early) say_stopped();
+    return std::nullopt;
+  }
+  report_end(*scores_);
+  return scores_;
+}
+
+void Trainer::Run::resume() {
+  const dist::Resumed resumed = checkpoints_.resume(settings_.resume);
+  for (const std::string& fault : resumed.damaged)
+    warn("passing over a damaged checkpoint: " + fault);
+  if (!resumed.step)
+    return say(fmt::format("no checkpoint in {}; starting afresh", settings_.resume));
+  step_ = *resumed.step;
+  say(fmt::format("resuming after step {} from {}", step_, resumed.path.string()));
+}
+
+void Trainer::Run::claim_outputs() {
+  const auto hidden = settings_.save.empty() ? std::nullopt : checkpoints_.claim(settings_.save);
+  if (!reporter_) return;
+  if (hidden) {
+    const std::string old_log = reporter_->back_up_log();
+    warn(fmt::format(
+        "{} holds another run, which --resume {} continues until this run saves. Its checkpoints "
+        "stay: to get it back later, pass --resume {}{}",
+        settings_.save, settings_.save, hidden->string(),
+        old_log.empty() ? "" : ". Its log is now " + old_log));
+  }
+  reporter_->open_log(step_);
+}
+
+void Trainer::Run::train() {
+  std::optional<dist::Trace> trace;
+  if (!settings_.trace.empty())
+    trace.emplace(world_, dist::TraceOptions{.title = model_.layout().describe(world_),
+                                             .device = model_.device()});
+  while (!done()) {
+    for (const dist::Batch& batch : loader_) {
+      const StepRecord record = update(batch);
+      if (trace) trace->end_step(step_, record.loss);
+      if (reporter_) reporter_->step(record, memory_stats(model_.device()).peak_bytes);
+      if (task_.after_step) task_.after_step(record);
+      rates_.keep_changes();
+      if (signals_ || task_.after_step) agree_on_stopping();
+      save_if_due(batch, validate_if_due());
+      if (done()) break;
+    }
+  }
+  if (trace) trace->save(settings_.trace);
+}
+
+StepRecord Trainer::Run::update(const dist::Batch& batch) {
+  const auto started = std::chrono::steady_clock::now();
+  ++step_;
+  scores_.reset();
+  const BatchLoss loss = compute_gradients(model_, batch, task_.loss, &scaler_);
+  check(std::isfinite(loss.mean), "the loss is {} at step {}: training has diverged", loss.mean,
+        step_);
+
+  scaler_.unscale_(optimizer_);
+  const std::vector<Tensor> parameters = optimizer_.parameters();
+  const Tensor grad_norm = task_.clip > 0 ? optim::clip_grad_norm_(parameters, task_.clip)
+                                          : optim::grad_norm(parameters);
+  scaler_.step(optimizer_);
+  scaler_.update();
+  const double lr = rates_.next();
+  rates_.step();
+
+  const double norm = grad_norm.item();  // on a GPU, this waits for the update
+  const bool skipped = scaler_.skipped();
+  check(std::isfinite(norm) || skipped,
+        "the gradient's norm is {} at step {}: training has diverged", norm, step_);
+  const std::chrono::duration<double, std::milli> elapsed =
+      std::chrono::steady_clock::now() - started;
+  return {step_, loss.mean, norm, lr, elapsed.count(), loss.samples, skipped};
+}
+
+bool Trainer::Run::validate_if_due() {
+  if (settings_.eval_every == 0 || step_ % settings_.eval_every != 0 ||
+      step_ <= validations_.last_step || agreed_stop_ == Stop::by_signal)
+    return false;
+  scores_ = evaluate(task_.validation, true);
+  if (!scores_) return false;
+  validations_.last_step = step_;
+
+  const auto score = scores_->find(task_.best_by);
+  if (score == scores_->end())
+    warn(fmt::format("no checkpoint can be the best: there is no score '{}'", task_.best_by));
+  const double sign = task_.higher_is_better ? -1 : 1;
+  const bool best = score != scores_->end() && std::isfinite(score->second) &&
+                    (!validations_.best || sign * score->second < sign * *validations_.best);
+  if (best) validations_.best = score->second;
+  if (reporter_) reporter_->validation(step_, *scores_, best);
+  if (task_.after_validation) {
+    task_.after_validation(step_, *scores_);
+    rates_.keep_changes();
+    agree_on_stopping();
+  }
+  return best;
+}
+
+void Trainer::Run::save_if_due(const dist::Batch& latest, bool best) {
+  const bool due =
+      best || done() || (settings_.save_every > 0 && step_ % settings_.save_every == 0);
+  if (settings_.save.empty() || !due) return;
+  // An update can ruin the weights and leave them finite. Those must not become the newest.
+  Evaluation trial(model_, task_.loss);
+  trial.add(latest);
+  const double loss = trial.scores()["val_loss"];
+  check(std::isfinite(loss),
+        "the loss is {} after step {}: training has diverged, and nothing was saved", loss, step_);
+  best ? checkpoints_.save_best(settings_.save, step_) : checkpoints_.save(settings_.save, step_);
+}
+
+void Trainer::Run::agree_on_stopping() {
+  const Stop own = signals_ && StopSignals::received() ? Stop::by_signal : stop_;
+  const Tensor strongest = tensor(static_cast<std::int64_t>(own));
+  world_.all_reduce_async(strongest, dist::ReduceOp::max, "whether to stop").wait();
+  agreed_stop_ = static_cast<Stop>(strongest.item<std::int64_t>());
+}
+
+std::optional<Scores> Trainer::Run::evaluate(const dist::Dataset& dataset, bool stoppable) {
+  // A loader must not advance the random numbers of training.
+  detail::Generator& generator = detail::Generator::current();
+  const detail::Scoped same_numbers(generator, detail::Generator(generator));
+  Evaluation evaluation(model_, task_.loss, task_.metrics);
+  for (const dist::Batch& batch :
+       dist::DataLoader(dataset, model_.data_group(), loading(settings_))) {
+    evaluation.add(batch);
+    if (!stoppable || !signals_) continue;
+    agree_on_stopping();
+    if (agreed_stop_ == Stop::by_signal) return std::nullopt;
+  }
+  const Scores scores = evaluation.scores();
+  for (const auto& [name, value] : scores) {
+    check(name != "step" && name != "loss" && name != "peak_bytes",
+          "Trainer: a metric cannot be named {}, which the log uses itself", name);
+    check(name != "val_loss" || std::isfinite(value),
+          "the validation loss is {} after step {}: training has diverged", value, step_);
+  }
+  return scores;
+}
+
+void Trainer::Run::report_end(const Scores& scores) {
+  std::vector<std::int64_t> own;
+  for (const Device device : model_.layout().devices_for(world_))
+    own.push_back(memory_stats(device).peak_bytes);
+  const Tensor peaks = empty({world_.size() * std::ssize(own)}, {.dtype = int64});
+  world_.all_gather(peaks, from_data(own));
+  if (reporter_) reporter_->finish(scores, peaks.to_vector<std::int64_t>());
+}
+
+Trainer::Trainer(const DistributedModel& model, optim::Optimizer& optimizer,
+                 const Settings& settings, Task task)
+    : run_(std::make_unique<Run>(model, optimizer, settings, std::move(task))) {}
+
+Trainer::~Trainer() = default;
+
+dist::Checkpointer& Trainer::checkpoints() { return run_->checkpoints(); }
+std::optional<Scores> Trainer::fit() { return run_->fit(); }
+void Trainer::stop() { run_->stop(); }
+void Trainer::say(const std::string& text) { run_->say(text); }
+
+Scores Trainer::evaluate(const dist::Dataset& dataset) const {
+  return *run_->evaluate(dataset, false);
+}
+
+}  // namespace shardgrad::training

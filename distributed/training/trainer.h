@@ -1,0 +1,95 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "shardgrad/distributed/state/checkpointer.h"
+#include "shardgrad/distributed/training/loss.h"
+#include "shardgrad/distributed/training/settings.h"
+#include "shardgrad/optim/schedule.h"
+
+namespace shardgrad::training {
+
+/// One update. All but `ms` is the same on every rank.
+struct StepRecord {
+  /// Counted from 1.
+  std::int64_t step;
+  /// The mean over the global batch, before the update.
+  double loss;
+  /// Before clipping.
+  double grad_norm;
+  double lr;
+  double ms;
+  std::int64_t samples;
+  /// Loss scaling left the weights alone, because a gradient overflowed.
+  bool skipped;
+};
+
+/// What the progress line counts per second.
+struct SpeedUnit {
+  std::string name = "samples";
+  std::int64_t per_sample = 1;
+};
+
+/// What a program trains on, and how. It needs `data`, `loss`, and `steps` or `epochs`.
+struct Task {
+  dist::Dataset data;
+  dist::Dataset validation = {0, dist::Dataset::Fetch()};
+  LossFunction loss;
+  /// Further means over the validation data, which are logged under their names.
+  MetricsFunction metrics;
+  std::optional<std::int64_t> steps;
+  std::optional<std::int64_t> epochs;
+
+  // As in `DataLoaderOptions`.
+  bool shuffle = true;
+  bool endless = false;
+
+  /// The limit of the global gradient norm; 0 for none.
+  double clip = 0;
+  /// By default the rates stay as the optimizer has them.
+  optim::Schedule schedule;
+  /// The score that chooses the best checkpoint.
+  std::string best_by = "val_loss";
+  bool higher_is_better = false;
+
+  // These run on every rank, before the step's checkpoint is saved. If one changes a learning rate,
+  // the rest of the schedule changes by the same factor.
+  std::function<void(const StepRecord&)> after_step;
+  /// After each validation that `Settings::eval_every` asks for.
+  std::function<void(std::int64_t step, const Scores&)> after_validation;
+
+  SpeedUnit speed_in;
+};
+
+/// The training loop, which is the same for every model and layout. Every rank makes one.
+class Trainer {
+ public:
+  Trainer(const DistributedModel& model, optim::Optimizer& optimizer, const Settings& settings,
+          Task task);
+  Trainer(const Trainer&) = delete;
+  Trainer& operator=(const Trainer&) = delete;
+  ~Trainer();
+
+  /// Before `fit`, add your own state to it, to have that saved and resumed.
+  dist::Checkpointer& checkpoints();
+  /// Resumes, trains, saves and validates, as the settings say. Returns the last validation's
+  /// scores, or nothing if a signal stopped the run.
+  std::optional<Scores> fit();
+  /// For a callback on any rank: makes this step the last.
+  void stop();
+  /// The task's loss and metrics over other data. Each sample counts once.
+  Scores evaluate(const dist::Dataset& dataset) const;
+  /// Prints a line on rank 0, without spoiling the progress line.
+  void say(const std::string& text);
+
+ private:
+  class Run;
+  std::unique_ptr<Run> run_;
+};
+
+}  // namespace shardgrad::training
