@@ -1,4 +1,7 @@
+#include <fmt/core.h>
+
 #include <csignal>
+#include <fstream>
 #include <random>
 #include <thread>
 
@@ -87,7 +90,7 @@ TEST_F(Resume, ADamagedCheckpointIsReportedAndRedone) {
 
 TEST_F(Resume, ASignalSavesAtTheNextStep) {
   const Words start = have_gloo() ? launcher(2) : Words{};
-  for (const int signal : {SIGTERM, SIGINT}) {
+  for (const int signal : {SIGTERM, SIGINT, SIGHUP, SIGUSR1}) {
     const std::size_t before = steps_logged();
     Process job(start + model + saving + words_of("--steps 1000000 --strategy fsdp"));
     ASSERT_TRUE(eventually([&] { return steps_logged() > before; }));
@@ -96,6 +99,88 @@ TEST_F(Resume, ASignalSavesAtTheNextStep) {
     EXPECT_EQ(outcome.status, 0) << outcome.err;
     EXPECT_EQ(newest_step(), steps_logged());
   }
+}
+
+/// Those of a process's threads that are at work and would run a handler for SIGTERM.
+int busy_threads_open_to_signals(pid_t id) {
+  int count = 0;
+  for (const auto& thread : std::filesystem::directory_iterator(fmt::format("/proc/{}/task", id))) {
+    std::ifstream status(thread.path() / "status");
+    std::map<std::string, std::string> fields;
+    for (std::string key, value; status >> key >> value && std::getline(status, fields[key]);)
+      fields[key] = value;
+    const bool blocked = (std::stoull(fields["SigBlk:"], nullptr, 16) >> (SIGTERM - 1U) & 1U) != 0;
+    if (fields["State:"] == "R" && !blocked) ++count;
+  }
+  return count;
+}
+
+TEST_F(Resume, NoThreadThatComputesTakesAStopSignal) {
+  for (const char* layout :
+       {"--threads 2", "--ranks 2 --workers 1", "--ranks 2 --strategy dp --threads 4"}) {
+    const std::size_t before = steps_logged();
+    Process job(model + saving + words_of("--steps 1000000") + words_of(layout));
+    ASSERT_TRUE(eventually([&] { return steps_logged() > before + 1; }));
+    for (int look = 0; look < 100; ++look)
+      ASSERT_EQ(busy_threads_open_to_signals(job.id()), 0) << layout;
+    kill(job.id(), SIGTERM);
+    EXPECT_EQ(job.wait().status, 0);
+  }
+}
+
+TEST_F(Resume, ASignalSavesWithoutItsPipeAndNohupStillHolds) {
+  Process job(Words{"bash", "-c", R"(trap '' HUP; exec "$@" > >(true))", "bash"} + model + saving +
+              words_of("--steps 1000000"));
+  ASSERT_TRUE(eventually([&] { return steps_logged() > 1; }));
+  kill(job.id(), SIGHUP);
+  const std::size_t at_hangup = steps_logged();
+  ASSERT_TRUE(eventually([&] { return steps_logged() > at_hangup + 3; }));
+  kill(job.id(), SIGINT);
+  EXPECT_EQ(job.wait().status, 0);
+  EXPECT_EQ(newest_step(), steps_logged());
+}
+
+TEST_F(Resume, ASignalEndsALongValidation) {
+  write_file(folder / "ids", "");
+  std::filesystem::resize_file(folder / "ids", 1L << 32);  // a hole, which takes no disk
+  Words endless = model + saving + words_of("--data-format bytes --val-fraction 0.9 --steps 2");
+  endless[2] = folder / "ids";
+  for (const char* when : {"--eval-every 2", "--eval-every 3"}) {
+    std::filesystem::remove_all(folder / "run");
+    std::filesystem::remove(log);
+    Process job(endless + words_of(when));
+    ASSERT_TRUE(eventually([&] { return steps_logged() == 2; }));
+    std::this_thread::sleep_for(std::chrono::milliseconds(300));
+    kill(job.id(), SIGTERM);
+    EXPECT_THAT(job.wait().out, HasSubstr("stopped after step 2"));
+    EXPECT_EQ(newest_step(), 2);
+  }
+}
+
+TEST_F(Resume, GoingBackOrStartingAgainLosesNothing) {
+  ASSERT_EQ(run(model + saving + words_of("--save-every 2 --keep 3")).status, 0);
+  const std::string first_log = read_file(log);
+  const std::string last = folder / "run/checkpoint-000003-step-6";
+  const Words short_run = model + words_of("--save-every 1 --keep 1 --stop-after 4") +
+                          Words{"--save", folder / "run", "--log", log};
+
+  const Outcome back = run(short_run + Words{"--resume", folder / "run/checkpoint-000001-step-2"});
+  EXPECT_THAT(back.err, HasSubstr("pass --resume " + last));
+  EXPECT_EQ(read_file(folder / "log.jsonl.1"), first_log);
+  const std::string second_log = read_file(log);
+  EXPECT_THAT(run(short_run).err, HasSubstr("checkpoint-000005-step-4. Its log is now"));
+  EXPECT_EQ(read_file(folder / "log.jsonl.2"), second_log);
+  EXPECT_THAT(run(model + Words{"--resume", last}).out, HasSubstr("resuming after step 6"));
+  EXPECT_EQ(run(model + saving).err, "");
+}
+
+TEST_F(Resume, ASecondJobInTheFolderIsRefused) {
+  Process job(model + saving + words_of("--steps 1000000"));
+  ASSERT_TRUE(eventually([&] { return steps_logged() > 0; }));
+  expect_one_error(model + saving + words_of("--ranks 2"), "another job is saving into");
+  kill(job.id(), SIGTERM);
+  EXPECT_EQ(job.wait().status, 0);
+  EXPECT_EQ(newest_step(), steps_logged());
 }
 
 TEST_F(Resume, SurvivesFiftyKillsWhileSavingEveryStep) {
