@@ -13,3 +13,11 @@ endif()
 
 add_executable(starter main.cpp)
 target_link_libraries(starter PRIVATE shardgrad::shardgrad)
+
+find_package(GTest)
+if(GTest_FOUND)
+  enable_testing()
+  add_executable(snake_test snake_test.cpp)
+  target_link_libraries(snake_test PRIVATE shardgrad::testing GTest::gtest_main)
+  add_test(NAME snake COMMAND snake_test)
+endif()

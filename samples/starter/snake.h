@@ -1,0 +1,13 @@
+#pragma once
+
+#include <shardgrad/shardgrad.h>
+
+/// x + sin²(x), an activation that suits periodic data. With a backward of its own it saves one
+/// tensor, where the formula would save two.
+inline shardgrad::Tensor snake(const shardgrad::Tensor& x) {
+  shardgrad::autograd::Op op("snake", {x});
+  op.save({x});
+  return op.finish(x + pow(sin(x), 2), [](shardgrad::autograd::Backward& back) {
+    back.add_grad(0, back.grad() * (1 + sin(2 * back.saved(0))));
+  });
+}
