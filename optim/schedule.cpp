@@ -78,4 +78,49 @@ void LRScheduler::load_state_dict(const StateDict& state) {
   apply();
 }
 
+ReduceLROnPlateau::ReduceLROnPlateau(Optimizer& optimizer, ReduceLROnPlateauOptions options)
+    : optimizer_(&optimizer), options_(options) {
+  detail::check(options.factor > 0 && options.factor < 1,
+                "ReduceLROnPlateau: factor must be between 0 and 1, got {}", options.factor);
+  detail::check(options.patience >= 0 && options.threshold >= 0 && options.cooldown >= 0 &&
+                    options.min_lr >= 0,
+                "ReduceLROnPlateau: patience, threshold, cooldown and min_lr cannot be negative, "
+                "got {}, {}, {} and {}",
+                options.patience, options.threshold, options.cooldown, options.min_lr);
+}
+
+void ReduceLROnPlateau::step(double score) {
+  const double sign = options_.higher_is_better ? 1 : -1;
+  const bool improved = std::isfinite(score) &&
+                        (!best_ || sign * (score - *best_) > options_.threshold * std::abs(*best_));
+  if (improved) best_ = score;
+  bad_scores_ = improved || cooldown_left_ > 0 ? 0 : bad_scores_ + 1;
+  if (cooldown_left_ > 0) --cooldown_left_;
+  if (bad_scores_ <= options_.patience) return;
+
+  bad_scores_ = 0;
+  cooldown_left_ = options_.cooldown;
+  for (std::size_t group = 0; group < optimizer_->group_count(); ++group) {
+    double& lr = optimizer_->param_group(group).settings.at("lr");
+    lr = std::min(lr, std::max(lr * options_.factor, options_.min_lr));
+  }
+}
+
+StateDict ReduceLROnPlateau::state_dict() const {
+  StateDict state{{"num_bad_epochs", tensor(bad_scores_)},
+                  {"cooldown_counter", tensor(cooldown_left_)}};
+  if (best_) state["best"] = tensor(*best_, {.dtype = float64});
+  return state;
+}
+
+void ReduceLROnPlateau::load_state_dict(const StateDict& state) {
+  detail::StateReader reader("plateau scheduler", state);
+  ReduceLROnPlateau loaded(*optimizer_, options_);
+  loaded.bad_scores_ = reader.take_count("num_bad_epochs");
+  loaded.cooldown_left_ = reader.take_count("cooldown_counter");
+  if (state.contains("best")) loaded.best_ = reader.take("best").item();
+  reader.finish();
+  *this = loaded;
+}
+
 }  // namespace shardgrad::optim

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <vector>
 
 #include "shardgrad/optim/optimizer.h"
@@ -37,6 +38,39 @@ class LRScheduler {
   Schedule schedule_;
   std::vector<double> base_lrs_;
   std::int64_t updates_ = 0;
+};
+
+struct ReduceLROnPlateauOptions {
+  bool higher_is_better = false;
+  double factor = 0.1;
+  /// How many scores without an improvement are let pass.
+  std::int64_t patience = 10;
+  /// An improvement must beat the best score by more than this share of it.
+  double threshold = 1e-4;
+  /// How many scores after a reduction do not count against the patience.
+  std::int64_t cooldown = 0;
+  double min_lr = 0;
+};
+
+/// Lowers every group's rate when a score has stopped improving. All ranks must give it the same
+/// scores. An `LRScheduler` on the same optimizer would undo it; a `Trainer`'s schedule does not.
+class ReduceLROnPlateau {
+ public:
+  explicit ReduceLROnPlateau(Optimizer& optimizer, ReduceLROnPlateauOptions options = {});
+
+  /// Call it after each validation.
+  void step(double score);
+
+  /// The rates themselves are in the optimizer's state.
+  StateDict state_dict() const;
+  void load_state_dict(const StateDict& state);
+
+ private:
+  Optimizer* optimizer_;
+  ReduceLROnPlateauOptions options_;
+  std::optional<double> best_;
+  std::int64_t bad_scores_ = 0;
+  std::int64_t cooldown_left_ = 0;
 };
 
 }  // namespace shardgrad::optim

@@ -1,6 +1,8 @@
 #include "shardgrad/distributed/data/sampler.h"
 
 #include <bit>
+#include <cmath>
+#include <numeric>
 #include <utility>
 
 #include "shardgrad/autograd/ops/creation.h"
@@ -30,12 +32,29 @@ std::int64_t shuffled_index(std::int64_t position, std::int64_t size, std::uint6
   return static_cast<std::int64_t>(index);
 }
 
+std::vector<double> cumulative_chances(std::vector<double> weights, std::int64_t size) {
+  check(std::ssize(weights) == size,
+        "DistributedSampler: expected a weight for each of the {} samples, got {}", size,
+        weights.size());
+  for (const double weight : weights)
+    check(weight >= 0, "DistributedSampler: a weight cannot be negative or NaN, got {}", weight);
+  std::partial_sum(weights.begin(), weights.end(), weights.begin());
+  const double total = weights.back();
+  check(total > 0 && std::isfinite(total),
+        "DistributedSampler: the weights' sum must be positive and finite, got {}", total);
+  for (double& sum : weights) sum /= total;
+  return weights;
+}
+
 }  // namespace
 
 DistributedSampler::DistributedSampler(std::int64_t size, const ProcessGroup& group,
                                        DistributedSamplerOptions options)
-    : size_(size), options_(options), rank_(group.rank()), ranks_(group.size()) {
+    : size_(size), options_(std::move(options)), rank_(group.rank()), ranks_(group.size()) {
   check(size >= 0, "DistributedSampler: the size cannot be negative, got {}", size);
+  if (!options_.weights.empty())
+    cumulative_ = std::make_shared<const std::vector<double>>(
+        cumulative_chances(std::exchange(options_.weights, {}), size));
 }
 
 void DistributedSampler::set_epoch(std::int64_t epoch) {
@@ -54,9 +73,12 @@ std::vector<std::int64_t> DistributedSampler::indices() const {
 std::int64_t DistributedSampler::operator[](std::int64_t position) const {
   check(position >= 0 && size_ > 0, "DistributedSampler: there is no place {} among {} samples",
         position, size_);
-  if (!options_.shuffle) return position % size_;
-  return shuffled_index(position % size_, size_,
-                        detail::derive_key(options_.seed, epoch_ + position / size_));
+  const std::int64_t place = position % size_;
+  const std::uint64_t key = detail::derive_key(options_.seed, epoch_ + position / size_);
+  if (!cumulative_) return options_.shuffle ? shuffled_index(place, size_, key) : place;
+  // A draw depends only on its place, so any rank can make it, and a resumed run makes the same.
+  const double below_one = static_cast<double>(detail::derive_key(key, place) >> 11U) * 0x1p-53;
+  return std::ranges::upper_bound(*cumulative_, below_one) - cumulative_->begin();
 }
 
 GlobalCount count_over_ranks(std::int64_t own, const ProcessGroup& group) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include "shardgrad/distributed/groups/process_group.h"
@@ -12,6 +13,9 @@ struct DistributedSamplerOptions {
   std::uint64_t seed = 0;
   /// Drops the last few samples, so that all ranks get equally many.
   bool drop_last = false;
+  /// One for each sample. Every place in the order is then a draw with replacement, in which a
+  /// sample's chance is in proportion to its weight.
+  std::vector<double> weights;
 };
 
 /// The order of a dataset's samples in an epoch, which is the same on every rank. `DataLoader` has
@@ -30,6 +34,8 @@ class DistributedSampler {
  private:
   std::int64_t size_;
   DistributedSamplerOptions options_;
+  /// For each sample, the chance of it or an earlier one; null without weights.
+  std::shared_ptr<const std::vector<double>> cumulative_;
   int rank_;
   int ranks_;
   std::int64_t epoch_ = 0;
