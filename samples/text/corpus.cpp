@@ -1,6 +1,7 @@
 #include "text/corpus.h"
 
 #include <algorithm>
+#include <array>
 #include <set>
 
 #include "text/files.h"
@@ -37,7 +38,19 @@ std::int64_t header_bytes(const fs::path& file) {
   return has_header ? 1024 : 0;
 }
 
-sg::Tensor read_tokens(const fs::path& file, const std::string& format,
+/// Zero bytes count only in a folder, where nobody has chosen the file by its name.
+void expect_text(std::string_view text, const fs::path& file, bool in_folder) {
+  // PNG, JPEG, PDF, gzip, zip, zstd and xz.
+  constexpr std::array<std::string_view, 7> signatures{
+      "\x89PNG", "\xFF\xD8\xFF", "%PDF-", "\x1F\x8B\x08", "PK\3\4", "\x28\xB5\x2F\xFD", "\3757zXZ"};
+  const bool binary =
+      std::ranges::any_of(signatures, [&](auto start) { return text.starts_with(start); }) ||
+      (in_folder && text.find('\0') != std::string_view::npos);
+  require(!binary, "{} is not text; unpack it, leave it out, or give --data-format bytes",
+          file.string());
+}
+
+sg::Tensor read_tokens(const fs::path& file, bool in_folder, const std::string& format,
                        const Tokenizer& tokenizer) {
   if (format == "bytes") return sg::from_file(file, sg::uint8);
   if (format == "int32") return sg::from_file(file, sg::int32);
@@ -48,6 +61,7 @@ sg::Tensor read_tokens(const fs::path& file, const std::string& format,
     return bytes.view({bytes.numel() / 2, 2});
   }
   const std::string text = read_text(file);
+  expect_text(text, file, in_folder);
   if (!tokenizer.is_bytes()) return sg::from_data(tokenizer.encode(text, file));
   return sg::from_data(std::span(reinterpret_cast<const std::uint8_t*>(text.data()), text.size()));
 }
@@ -61,11 +75,24 @@ Corpus::Corpus(const std::vector<std::string>& paths, const std::string& format,
     std::error_code ignored;  // reading it will say what is wrong
     for (const fs::path& file :
          fs::is_directory(path, ignored) ? files_below(path) : std::vector<fs::path>{path}) {
-      const sg::Tensor ids = read_tokens(file, format, tokenizer);
+      const sg::Tensor ids = read_tokens(file, file != path, format, tokenizer);
       ends_.push_back(size() + files_.emplace_back(ids).size(0));
     }
     require(size() > before, "{} is empty", path);
   }
+}
+
+bool Corpus::would_read(const std::string& path, const std::string& output) {
+  std::error_code absent;
+  const auto is_output = [&](const fs::path& file) { return equivalent(file, output, absent); };
+  if (!fs::is_directory(path, absent)) return is_output(path);
+  // ".." starts with a dot like a hidden name, and the folder's files include neither.
+  const fs::path below = fs::relative(fs::absolute(output), path, absent);
+  const auto is_left_out = [](const fs::path& name) {
+    return name != "." && name.string().starts_with('.');
+  };
+  return (!below.empty() && std::none_of(below.begin(), below.end(), is_left_out)) ||
+         std::ranges::any_of(files_below(path), is_output);  // through a link
 }
 
 sg::Tensor Corpus::tokens(std::int64_t first, std::int64_t count) const {

@@ -17,6 +17,9 @@ class Corpus {
   Corpus(const std::vector<std::string>& paths, const std::string& format,
          const Tokenizer& tokenizer);
 
+  /// Whether `output`, which need not exist yet, is or would be among the files of `path`.
+  static bool would_read(const std::string& path, const std::string& output);
+
   std::int64_t size() const { return ends_.empty() ? 0 : ends_.back(); }
   /// As int64.
   sg::Tensor tokens(std::int64_t first, std::int64_t count) const;

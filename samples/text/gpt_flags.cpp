@@ -77,11 +77,11 @@ void GptFlags::resolve_model(const Tokenizer& chosen) {
 }
 
 void GptFlags::prepare_run() const {
-  for (const std::string& output : {training.log, training.trace}) {
+  for (const std::string& output : {training.log, training.trace, training.save, export_to}) {
     for (const std::string& input : data) {
-      std::error_code absent;
-      require(!std::filesystem::equivalent(input, output, absent),
-              "{} is training data, and would be overwritten", output);
+      require(output.empty() || !Corpus::would_read(input, output),
+              "{} is training data under --data {}, and would be overwritten or trained on", output,
+              input);
     }
   }
   if (!export_to.empty()) hugging_face::prepare_export(export_to, on_bytes());

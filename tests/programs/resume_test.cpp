@@ -109,8 +109,9 @@ int busy_threads_open_to_signals(pid_t id) {
     std::map<std::string, std::string> fields;
     for (std::string key, value; status >> key >> value && std::getline(status, fields[key]);)
       fields[key] = value;
+    if (fields["State:"] != "R") continue;
     const bool blocked = (std::stoull(fields["SigBlk:"], nullptr, 16) >> (SIGTERM - 1U) & 1U) != 0;
-    if (fields["State:"] == "R" && !blocked) ++count;
+    if (!blocked) ++count;
   }
   return count;
 }
@@ -138,6 +139,14 @@ TEST_F(Resume, ASignalSavesWithoutItsPipeAndNohupStillHolds) {
   kill(job.id(), SIGINT);
   EXPECT_EQ(job.wait().status, 0);
   EXPECT_EQ(newest_step(), steps_logged());
+}
+
+TEST_F(Resume, TheLauncherLetsTheRanksSaveWhenItsPipeCloses) {
+  if (!have_gloo()) GTEST_SKIP() << "this build has no Gloo";
+  const Outcome outcome = run(Words{"bash", "-c", R"(exec "$@" > >(head -2))", "bash"} + launcher(2) +
+                              Words{"--label"} + model + saving + words_of("--steps 1000000"));
+  EXPECT_EQ(outcome.status, 0) << outcome.err;
+  EXPECT_GT(newest_step(), 0);
 }
 
 TEST_F(Resume, ASignalEndsALongValidation) {

@@ -98,6 +98,30 @@ TEST(TrainGpt, ReadsAFolderAsItsVisibleFilesInOrder) {
   expect_same_run(train(command), pytorch()["steps"], pytorch()["val_loss"], 1e-4);
 }
 
+TEST(TrainGpt, NeitherOverwritesItsDataNorTrainsOnOutputsAndImages) {
+  const TemporaryFolder folder;
+  std::filesystem::create_directory(folder / "texts");
+  const std::string text = read_file(fixture("gpt2/text.txt"));
+  write_file(folder / "linked.txt", text);
+  write_file(folder / "texts/book.txt", text);
+  std::filesystem::create_symlink(folder / "linked.txt", folder / "texts/link.txt");
+  Words command = small_model();
+  command[2] = folder / "texts/";
+  for (const char* flag : {"--log", "--trace", "--save", "--export"}) {
+    for (const char* name : {"texts/book.txt", "texts/new", "linked.txt"})
+      expect_one_error(command + Words{flag, folder / name},
+                       std::string(name) + " is training data");
+  }
+  EXPECT_EQ(read_file(folder / "texts/book.txt"), text);
+  EXPECT_EQ(run(command + Words{"--save", folder / "texts/.run", "--log", folder / "log"}).status,
+            0);
+
+  for (const std::string& start : Words{"\x89PNG\r\n", "\x1F\x8B\x08", {'a', '\0'}}) {
+    write_file(folder / "texts/other", start + text);
+    expect_one_error(command, "texts/other is not text");
+  }
+}
+
 TEST(TrainGpt, ShowsPlainProgressAndASample) {
   const Outcome outcome = run(small_model() + Words{"--val-fraction", "0"});
   EXPECT_THAT(outcome.out,

@@ -125,8 +125,11 @@ bool Processes::relay(int milliseconds) {
     if (count <= 0) close(std::exchange(from, -1));
     if (!text.empty() && text.back() != '\n' && (count <= 0 || text.size() > longest_line))
       text += '\n';
-    for (std::size_t end = 0; (end = text.find('\n')) != std::string::npos; text.erase(0, end + 1))
-      fmt::print(to, "[rank {}] {}\n", rank, std::string_view(text).substr(0, end));
+    for (std::size_t end = 0; (end = text.find('\n')) != std::string::npos;
+         text.erase(0, end + 1)) {
+      const std::string line = fmt::format("[rank {}] {}\n", rank, text.substr(0, end));
+      std::fwrite(line.data(), 1, line.size(), to);  // fmt::print would throw on a closed pipe
+    }
     std::fflush(to);
   }
   std::erase_if(outputs_, [](const Output& output) { return output.from < 0; });

@@ -195,6 +195,8 @@ int run_command(int argc, char** argv) {
         number == SIGHUP;
     if (under_nohup) std::signal(number, SIG_IGN);
   }
+  // When whatever reads the labelled output has gone, the ranks still get their time to save.
+  std::signal(SIGPIPE, [](int /*caught*/) { pending_signal = SIGTERM; });
 
   for (std::int64_t restarts = 0;; ++restarts) {
     const std::int64_t port = job.port != 0 ? job.port : free_port();
