@@ -35,6 +35,49 @@ TEST(Plan, RefusesWhatItCannotRead) {
                    "4 does not divide the 6");
 }
 
+TEST(Plan, CountsTheParametersOfAModelFolder) {
+  const TemporaryFolder folder;
+  const auto parameters = [&](const char* config) {
+    write_file(folder / "config.json", config);
+    return plan("--init " + folder.path().string())["ddp"]["state_bytes"].get<double>() / 16;
+  };
+  // The answers are transformers' own counts for these configurations.
+  EXPECT_EQ(parameters(R"({"model_type": "gpt2"})"), 124'439'808);
+  EXPECT_EQ(parameters(R"({"model_type": "gpt2", "hidden_size": 64, "num_hidden_layers": 2,
+      "n_head": 4, "n_inner": 100, "tie_word_embeddings": false})"),
+            6'558'280);
+  EXPECT_EQ(parameters(R"({"model_type": "llama", "hidden_size": 576, "intermediate_size": 1536,
+      "num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3,
+      "vocab_size": 49152, "tie_word_embeddings": true})"),
+            134'515'008);
+  EXPECT_EQ(parameters(R"({"model_type": "llama", "hidden_size": 64, "intermediate_size": 96,
+      "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 100,
+      "attention_bias": true, "mlp_bias": true})"),
+            83'776);
+  EXPECT_EQ(parameters(R"({"model_type": "qwen2", "hidden_size": 64, "intermediate_size": 96,
+      "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2,
+      "vocab_size": 100})"),
+            74'816);
+  EXPECT_EQ(parameters(R"({"model_type": "qwen3", "hidden_size": 64, "intermediate_size": 96,
+      "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32,
+      "vocab_size": 100})"),
+            99'264);
+
+  const Words command = program("shardgrad") + Words{"plan", "--init", folder.path()};
+  expect_one_error(command + words_of("--layers 3"), "give one of");
+  write_file(folder / "config.json", R"({"model_type": "mixtral"})");
+  expect_one_error(command, "mixtral");
+  write_file(folder / "config.json", R"({"model_type": "llama", "hidden_size": "wide"})");
+  expect_one_error(command, "hidden_size");
+}
+
+TEST(Plan, AnExportedFolderPlansLikeItsFlags) {
+  const TemporaryFolder folder;
+  train(small_model() + Words{"--steps", "0", "--export", folder.path()});
+  EXPECT_EQ(plan("--ranks 2 --init " + folder.path().string()),
+            plan("--ranks 2 --layers 2 --width 16 --context 8"));
+}
+
 class PlanAgainstARun : public testing::TestWithParam<std::string> {};
 
 TEST_P(PlanAgainstARun, GetsStateAndTrafficWithinTwoPercentAndThePeakWithinFifteen) {

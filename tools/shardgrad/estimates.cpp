@@ -56,7 +56,7 @@ class Planner {
     if (strategy_ == "zero1") return {.once = {gather, scatter}};
     if (strategy_ == "zero2") return {.backward = scatter, .once = {.before = gather}};
     const double regathered =
-        setup_.gpt ? 1 - setup_.gpt->root() / setup_.parameters : 1;  // the root stays
+        setup_.gpt ? 1 - setup_.gpt->root / setup_.parameters : 1;  // the root stays
     return {gather,
             regathered * gather + scatter,
             {.after = 2 * gradients() * others(setup_.ranks / shards())}};
@@ -67,24 +67,24 @@ class Planner {
   }
 
   double peak() const {
-    const GptShape& gpt = *setup_.gpt;
+    const DecoderShape& gpt = *setup_.gpt;
     const double element = setup_.half ? 2 : setup_.bytes_per_param[0];
     const double stream = setup_.half ? 4 : element;  // the residual stream is not lowered
-    const double tokens = samples_at_once() * gpt.context;
+    const double tokens = samples_at_once() * setup_.context;
     const double lowered_copy =
         setup_.half && !shards_optimizer() ? 2 : 0;  // of weights, kept for backward
     const double block =
-        tokens * gpt.width * (2 * stream + 14 * element) + lowered_copy * gpt.block();
+        tokens * (2 * gpt.width * stream + gpt.kept_per_token * element) + lowered_copy * gpt.block;
     const double blocks =
         setup_.recompute ? gpt.layers * tokens * gpt.width * stream : gpt.layers * block;
     const double head = tokens * (gpt.width * (stream + 2 * element) + gpt.vocab * element) +
-                        lowered_copy * gpt.root();
+                        lowered_copy * gpt.root;
     const double in_backward =
         tokens * gpt.width * (stream + 5 * element) + (setup_.recompute ? block : 0);
     const double activations = blocks + std::max(head, in_backward);
 
     // The root, and two blocks: the one that computes, and the one that is gathered or reduced.
-    const double whole_at_once = gpt.root() + std::min(gpt.layers, 2.0) * gpt.block();
+    const double whole_at_once = gpt.root + std::min(gpt.layers, 2.0) * gpt.block;
     const double gathered = whole_at_once * ((shards_weights() ? gathered_element() : 0) +
                                              (shards_gradients() ? setup_.bytes_per_param[1] : 0));
     const double state = weights() + gradients() + optimizer();
@@ -96,8 +96,8 @@ class Planner {
 
   double seconds() const {
     const double attention =
-        setup_.gpt ? 2 * setup_.gpt->layers * setup_.gpt->width * setup_.gpt->context : 0;
-    const double tokens = setup_.gpt ? samples_at_once() * setup_.gpt->context
+        setup_.gpt ? 2 * setup_.gpt->layers * setup_.gpt->width * setup_.context : 0;
+    const double tokens = setup_.gpt ? samples_at_once() * setup_.context
                                      : setup_.tokens / setup_.ranks / setup_.accumulate;
     const double forward = tokens * (2 * setup_.parameters + attention) / setup_.flops;
     const double backward = forward * (setup_.recompute ? 3 : 2);
@@ -108,7 +108,7 @@ class Planner {
     };
     // Computation hides all communication but the first unit's gather and the last one's reduction.
     const double edge =
-        setup_.gpt ? (setup_.gpt->root() + setup_.gpt->block()) / setup_.parameters : 1 / units;
+        setup_.gpt ? (setup_.gpt->root + setup_.gpt->block) / setup_.parameters : 1 / units;
     const auto pass = [&](double computing, double bytes) {
       const double link = on_link(bytes);
       return strategy_ == "dp" ? computing + link

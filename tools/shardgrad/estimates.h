@@ -4,24 +4,15 @@
 #include <optional>
 #include <string>
 
+#include "decoder_shape.h"
+
 // The planner's formulas. docs/planning.md gives them with their assumptions.
 namespace tools {
 
-struct GptShape {
-  double layers;
-  double width;
-  double context;
-  double vocab;
-
-  double block() const { return 12 * width * width + 13 * width; }
-  /// The embeddings and the last norm.
-  double root() const { return (vocab + context + 2) * width; }
-  double parameters() const { return root() + layers * block(); }
-};
-
 struct Setup {
   double parameters;
-  std::optional<GptShape> gpt;
+  std::optional<DecoderShape> gpt;
+  double context;
   double ranks;
   double shard_size;                      ///< of hybrid sharding
   std::array<double, 3> bytes_per_param;  ///< for weights, gradients and optimizer state

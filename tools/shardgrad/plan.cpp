@@ -21,7 +21,7 @@ std::array<double, 3> bytes_in(const std::string& text) {
   require(!stream.fail() && stream.eof() && commas == std::array{',', ','} &&
               std::ranges::min(bytes) >= 0 && std::ranges::max(bytes) <= 1024,
           "--bytes-per-param: expected three numbers for weights, gradients and optimizer state, "
-          "as in 2,2,8; got '{}'",
+          "as in 2,2,12; got '{}'",
           text);
   return bytes;
 }
@@ -47,6 +47,9 @@ void print_table(const Json& plans, const Setup& setup) {
                : plan["fits"] == true ? "yes"
                                       : "no");
   }
+  if (const auto [weights, gradients, optimizer] = setup.bytes_per_param;
+      weights + gradients + optimizer < 16)
+    fmt::print("With AdamW this library keeps 16 bytes a parameter, in 16-bit precision too.\n");
   if (!setup.gpt)
     fmt::print("Activations need a GPT's dimensions; here, what fits is the state alone.\n");
   if (plans["ddp"]["step_seconds"].is_null())
@@ -66,16 +69,19 @@ int plan_command(int argc, char** argv) {
   std::int64_t accumulate = 1;
   std::int64_t ranks = 1;
   std::int64_t shard_size = 0;
+  std::string folder;
   std::string precision = "fp32";
   std::string bytes = "4,4,8";
   double memory = 0;
   bool as_json = false;
   sg::training::CommandLine flags(
       "Estimates each strategy's memory, traffic and step time.",
-      "  shardgrad plan --params 7e9 --ranks 8 --bytes-per-param 2,2,8 --memory 80e9\n"
+      "  shardgrad plan --params 7e9 --ranks 8 --memory 80e9\n"
+      "  shardgrad plan --init gpt2/ --context 1024 --batch 16 --ranks 4 --memory 24e9\n"
       "  shardgrad plan --layers 48 --width 1600 --context 1024 --vocab 50257 --batch 512 \\\n"
       "      --ranks 64 --precision bf16 --memory 80e9 --flops 400e12 --link-speed 50e9\n");
-  flags.section("Model: a count, or a GPT's dimensions");
+  flags.section("Model: a folder, a count, or a GPT's dimensions");
+  flags.text("--init,--model", folder, "A Hugging Face model folder, or its config.json");
   flags.real("--params", setup.parameters, "Parameters", 1, 1e18);
   flags.real("--tokens", setup.tokens, "With --params: tokens per step, over all ranks", 1, 1e18);
   flags.integer("--layers", layers, "Blocks");
@@ -101,9 +107,10 @@ int plan_command(int argc, char** argv) {
   if (const auto status = flags.parse(argc, argv)) return *status;
 
   const bool by_dimensions = flags.given("--layers") || flags.given("--width") ||
-                             flags.given("--context") || flags.given("--vocab");
-  require(by_dimensions != flags.given("--params"),
-          "give either --params, or a GPT's --layers, --width, --context and --vocab");
+                             flags.given("--vocab") || (flags.given("--context") && folder.empty());
+  require(std::ranges::count(std::array{!folder.empty(), flags.given("--params"), by_dimensions},
+                             true) == 1,
+          "give one of --init, --params, or a GPT's --layers, --width, --context and --vocab");
   if (shard_size == 0 && ranks > 8 && ranks % 8 == 0) shard_size = 8;
   require(shard_size == 0 || ranks % shard_size == 0,
           "--shard-size {} does not divide the {} ranks", shard_size, ranks);
@@ -114,10 +121,16 @@ int plan_command(int argc, char** argv) {
   setup.half = precision != "fp32" && setup.bytes_per_param[0] > 2;
   setup.batch = real(batch > 0 ? batch : ranks);
   setup.accumulate = real(accumulate);
-  if (by_dimensions) {
-    setup.gpt = {real(layers), real(width), real(context), real(vocab)};
+  if (!folder.empty()) setup.gpt = read_decoder_shape(folder);
+  if (by_dimensions)
+    setup.gpt = gpt2_shape(real(layers), real(width), real(4 * width), real(context), real(vocab));
+  if (setup.gpt) {
+    require(!flags.given("--context") || real(context) <= setup.gpt->positions,
+            "--context {} is more than the {} positions of {}", context, setup.gpt->positions,
+            folder);
+    setup.context = std::min(real(context), setup.gpt->positions);
     setup.parameters = setup.gpt->parameters();
-    setup.tokens = setup.batch * real(context);
+    setup.tokens = setup.batch * setup.context;
   }
 
   Json plans;
@@ -131,9 +144,9 @@ int plan_command(int argc, char** argv) {
         {"step_seconds", cost.step_seconds ? Json(*cost.step_seconds) : Json()},
         {"fits", memory > 0 ? Json(cost.peak_bytes.value_or(cost.state_bytes) <= memory) : Json()}};
   }
-  if (by_dimensions && !as_json)
-    fmt::print("{} layers of width {}, context {}, vocabulary {}, batch {}\n", layers, width,
-               context, vocab, setup.batch);
+  if (setup.gpt && !as_json)
+    fmt::print("{} layers of width {}, context {}, vocabulary {}, batch {}\n", setup.gpt->layers,
+               setup.gpt->width, setup.context, setup.gpt->vocab, setup.batch);
   as_json ? fmt::print("{}\n", plans.dump(2)) : print_table(plans, setup);
   return 0;
 }
