@@ -6,7 +6,7 @@
 #include <unordered_map>
 
 #include "shardgrad/autograd/anomaly.h"
-#include "shardgrad/autograd/tensor_impl.h"
+#include "shardgrad/autograd/split/tag.h"
 
 namespace shardgrad {
 namespace detail {
@@ -47,7 +47,9 @@ class Pass {
   }
 
   Tensor captured(const Edge& edge) {
-    return states_.contains(edge.node.get()) ? wrap(pending(edge).sum) : Tensor();
+    if (!states_.contains(edge.node.get())) return {};
+    Tensor grad = wrap(pending(edge).sum);
+    return edge.node->leaf ? grad : with_tag(grad, port_of(edge), state(edge));
   }
   void at_end(std::function<void()> callback) { callbacks_.push_back(std::move(callback)); }
   bool needs(const Edge& edge) { return edge.node && state(edge).needed; }
@@ -55,7 +57,7 @@ class Pass {
   /// Memory that holds the gradient so far, if any, and that nobody else can see.
   kernels::Sink sink(const Edge& edge) {
     const Port& port = port_of(edge);
-    state(edge).reached = true;
+    reach(edge);
     if (goes_straight_to_leaf(edge)) return edge.node->leaf->sink(port);
     auto& [sum, owned] = pending(edge);
     const bool accumulate = sum.defined();
@@ -72,7 +74,7 @@ class Pass {
     const Port& port = port_of(edge);
     if (grad.shape() != port.shape) return kernels::sum_into(grad, sink(edge));
     if (grad.dtype() == port.dtype && grad.device() == port.device) {
-      state(edge).reached = true;
+      reach(edge);
       if (goes_straight_to_leaf(edge)) return edge.node->leaf->add(port, std::move(grad));
       if (!pending(edge).sum.defined()) {
         pending(edge).sum = std::move(grad);
@@ -80,6 +82,14 @@ class Pass {
       }
     }
     kernels::write(grad, sink(edge));
+  }
+
+  /// The same for a gradient that may be split, or summed over ranks already.
+  void add_tagged(const Edge& edge, const Tensor& grad) {
+    const Tag* tag = impl_of(grad).tag.get();
+    const bool summed = tag != nullptr && !is_split(grad) && !tag->term.defined();
+    const Scoped scope(summed_over_, summed ? tag->group : summed_over_);
+    add(edge, held_array(grad));
   }
 
   static const Port& port_of(const Edge& edge) { return edge.node->outputs[edge.output]; }
@@ -95,7 +105,31 @@ class Pass {
     bool needed = true;
     bool wanted = false;
     bool reached = false;
+    /// Set while all that has arrived has been summed over these ranks. The program may have been
+    /// written to sum it with a collective of its own, which must then change nothing.
+    split::Group summed_over;
   };
+
+  void reach(const Edge& edge) {
+    State& target = state(edge);
+    if (!std::exchange(target.reached, true)) {
+      if (summed_over_ && !port_of(edge).split) target.summed_over = summed_over_;
+    } else if (target.summed_over != summed_over_) {
+      target.summed_over = nullptr;
+    }
+  }
+
+  /// A gradient as the program's hooks and backward functions see it.
+  static Tensor with_tag(const Tensor& grad, const Port& port, const State& state) {
+    if (!grad.defined()) return grad;
+    if (port.split) return split::with_tag(grad, port.split);
+    return state.summed_over ? split::with_term(grad, state.summed_over, {}) : grad;
+  }
+
+  /// Several inputs may share one gradient, so code that could write to it gets its own.
+  static Array writable(Array grad) {
+    return !grad.defined() || grad.sole_owner() ? grad : kernels::clone(grad, grad.dtype());
+  }
 
   State& state(const Edge& edge) { return states_.at(edge.node.get()); }
   Pending& pending(const Edge& edge) { return state(edge).grads[edge.output]; }
@@ -145,12 +179,15 @@ class Pass {
     for (std::size_t i = 0; i < roots_.size(); ++i) {
       const Port& port = port_of(roots_[i]);
       if (i < grads.size() && grads[i].defined()) {
-        check(grads[i].shape() == port.shape, "{}: the gradient has shape {}, the output {}", op_,
+        const Tensor grad = split::fit_gradient(grads[i], port);
+        check(grad.shape() == port.shape, "{}: the gradient has shape {}, the output {}", op_,
               grads[i].shape(), port.shape);
-        add(roots_[i], array_of(grads[i]));
+        add(roots_[i], array_of(grad));
       } else {
-        check(port.shape.numel() == 1, "{}: an output of shape {} needs a gradient to start from",
-              op_, port.shape);
+        Shape whole = port.shape;
+        if (port.split) whole[port.split->dim] = port.split->cut.size();
+        check(whole.numel() == 1, "{}: an output of shape {} needs a gradient to start from", op_,
+              whole);
         const Array one(port.shape, port.dtype, port.device);
         kernels::fill(one, 1);
         add(roots_[i], one);
@@ -158,12 +195,14 @@ class Pass {
     }
   }
 
-  static void run_hooks(const Port& port, Array& grad) {
+  static void run_hooks(const Port& port, const State& state, Array& grad) {
     if (!grad.defined()) return;
     port.hooks.for_each([&](const auto& hook) {
       const TraceScope span("gradient hook", "hook");
-      const Tensor replacement = hook(wrap(grad));
+      grad = writable(std::move(grad));
+      Tensor replacement = hook(with_tag(wrap(grad), port, state));
       if (!replacement.defined()) return;
+      replacement = split::fit_gradient(replacement, port);
       check(replacement.shape() == port.shape,
             "register_hook: a hook returned shape {} for a gradient of shape {}",
             replacement.shape(), port.shape);
@@ -177,8 +216,9 @@ class Pass {
     State& target = state(edge);
     if (--target.users > 0 || !edge.node->leaf || !target.reached) return;
     Array& sum = pending(edge).sum;
-    run_hooks(port_of(edge), sum);
+    run_hooks(port_of(edge), target, sum);
     if (capturing_) return;
+    edge.node->summed_over = target.summed_over;
     if (sum.defined()) edge.node->leaf->add(port_of(edge), std::exchange(sum, {}));
     edge.node->leaf->after_accumulation.for_each([](const auto& hook) {
       const TraceScope span("post-accumulation hook", "hook");
@@ -192,8 +232,11 @@ class Pass {
     autograd::Backward backward(*this, node);
     for (std::size_t output = 0; output < own.grads.size(); ++output) {
       Array& sum = own.grads[output].sum;
-      run_hooks(node.outputs[output], sum);
-      backward.grads_.push_back(wrap(own.wanted ? sum : std::exchange(sum, {})));
+      const Port& port = node.outputs[output];
+      run_hooks(port, own, sum);
+      Array grad = own.wanted ? sum : std::exchange(sum, {});
+      backward.grads_.push_back(node.pure ? wrap(std::move(grad))
+                                          : with_tag(wrap(writable(std::move(grad))), port, own));
     }
     if (capturing_ && !feeds_needed(node)) return;
 
@@ -203,11 +246,19 @@ class Pass {
           node.name);
     const TraceScope span(node.name, "backward");
     for (const Saved& saved : node.saved) backward.saved_.push_back(saved.unpack(node.name));
+    RunningOp running{node.name};
+    const Scoped inside(modes().op, &running);
+    const Scoped passed_on(summed_over_, node.pure ? own.summed_over : nullptr);
     if (options_.retain_graph || node.saved.empty()) {
       node.backward(backward);
     } else {
       node.saved.clear();  // first, so that the op may overwrite what nobody else holds
       std::exchange(node.backward, nullptr)(backward);
+    }
+    for (const auto& [grad, version] : backward.lent_) {
+      check(held_array(grad).storage().version() == version,
+            "{}: backward wrote to a gradient after add_grad had taken it; pass a clone",
+            node.name);
     }
     if (detect_anomaly_) check_gradients(node);
   }
@@ -225,6 +276,7 @@ class Pass {
   BackwardOptions options_;
   bool capturing_;
   bool detect_anomaly_ = modes().anomaly;
+  split::Group summed_over_;  // what the gradients that are being added have been summed over
   std::vector<Edge> roots_;
   std::vector<Node*> order_;  // without the leaves, latest first
   std::pmr::monotonic_buffer_resource arena_;
@@ -248,6 +300,7 @@ const Tensor& Backward::grad(std::size_t output) {
   if (!has_grad(output)) {
     const detail::Port& port = node_.outputs[output];
     grads_[output] = detail::wrap(kernels::zeros(port.shape, port.dtype, port.device));
+    if (!node_.pure) detail::impl_of(grads_[output]).tag = port.split;
   }
   return grads_[output];
 }
@@ -272,11 +325,17 @@ bool Backward::needs_grad(std::size_t input) const {
 
 void Backward::add_grad(std::size_t input, Tensor grad) {
   if (!needs_grad(input) || !grad.defined()) return;
-  const Shape& shape = detail::Pass::port_of(node_.inputs[input]).shape;
+  const detail::Port& port = detail::Pass::port_of(node_.inputs[input]);
+  const Shape& shape = port.shape;
+  if (!node_.pure && (port.split || detail::tagged(grad)))
+    grad = detail::split::fit_gradient(grad, port);
   check(detail::broadcasts_to(shape, grad.shape()),
         "{}: backward gave shape {} for input {} of shape {}", node_.name, grad.shape(), input,
         shape);
+  if (detail::tagged(grad)) return pass_.add_tagged(node_.inputs[input], grad);
   detail::Array array = detail::array_of(grad);
+  if (!node_.pure && detail::Access::pointer(grad).use_count() > 1)
+    lent_.emplace_back(grad, array.storage().version());
   grad = {};  // so that a temporary's memory can become the gradient
   pass_.add(node_.inputs[input], std::move(array));
 }

@@ -5,6 +5,7 @@
 #include "shardgrad/autograd/engine.h"
 #include "shardgrad/autograd/modes.h"
 #include "shardgrad/autograd/ops/creation.h"
+#include "shardgrad/autograd/ops/elementwise.h"
 #include "shardgrad/core/check.h"
 #include "shardgrad/core/random.h"
 
@@ -17,15 +18,17 @@ using Jacobian = std::vector<std::vector<double>>;  // [output element][input el
 Jacobian by_backward(const Tensor& output, const Tensor& input) {
   Jacobian rows(output.numel(), std::vector<double>(input.numel()));
   if (!output.requires_grad()) return rows;
+  // With a gradient of 1, a backward that ignored it, or only its sign, would pass.
+  constexpr double seed = -2;
   for (std::int64_t row = 0; row < output.numel(); ++row) {
     const Tensor one_hot =
         zeros({output.numel()}, {.dtype = output.dtype(), .device = output.device()});
-    one_hot[row].fill_(1);
+    one_hot[row].fill_(seed);
     const Tensor found = grad({output}, {input},
                               {.grad_outputs = {one_hot.view(output.shape())},
                                .retain_graph = true,
                                .allow_unused = true})[0];
-    if (found.defined()) rows[row] = found.to_vector<double>();
+    if (found.defined()) rows[row] = (found / seed).to_vector<double>();
   }
   return rows;
 }

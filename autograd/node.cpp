@@ -1,12 +1,13 @@
 #include "shardgrad/autograd/node.h"
 
-#include "shardgrad/autograd/tensor_impl.h"
+#include "shardgrad/autograd/split/tag.h"
 
 namespace shardgrad::detail {
 
 Saved::Saved(const Tensor& tensor, const PackHook* pack) {
   if (!tensor.defined()) return;
-  const Array& array = array_of(tensor);
+  const Array& array = held_array(tensor);
+  if (is_split(tensor)) split_ = impl_of(tensor).tag;
   storage_ = array.weak_storage();
   version_ = array.storage().version();
   if (pack == nullptr) {
@@ -33,7 +34,9 @@ Tensor Saved::unpack(const std::string& op) const {
           "version {}",
           op, version_, storage->version());
   }
-  return unpack_ ? unpack_() : wrap(array_);
+  Tensor tensor = unpack_ ? unpack_() : wrap(array_);
+  if (split_) impl_of(tensor).tag = split_;
+  return tensor;
 }
 
 Node::~Node() {

@@ -14,6 +14,8 @@
 namespace shardgrad::detail {
 
 struct Node;
+struct Tag;
+class ShardGroup;
 
 /// One output of a node. An input that needs no gradient has an edge without a node.
 struct Edge {
@@ -26,6 +28,7 @@ struct Port {
   Shape shape;
   DType dtype;
   Device device;
+  std::shared_ptr<const Tag> split;  // null unless the output is split
   HookList<Tensor(const Tensor&)> hooks;
 
   explicit Port(const Array& array)
@@ -45,6 +48,7 @@ class Saved {
   std::function<Tensor()> unpack_;
   std::weak_ptr<Storage> storage_;
   std::uint64_t version_ = 0;
+  std::shared_ptr<const Tag> split_;
 };
 
 struct Node {
@@ -60,6 +64,12 @@ struct Node {
   std::vector<Saved> saved;
   std::function<void(autograd::Backward&)> backward;  // empty once the saved values are freed
   std::unique_ptr<Leaf> leaf;
+  /// Its backward never writes to a gradient, and computes on this rank's parts of split ones.
+  bool pure = false;
+  /// Set for a collective that the program called: the ranks over which its backward sums.
+  std::unique_ptr<std::vector<int>> sums_by_hand;
+  /// Set for a leaf whose latest gradient the library has summed over these ranks.
+  std::shared_ptr<ShardGroup> summed_over;
 };
 
 }  // namespace shardgrad::detail

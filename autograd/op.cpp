@@ -4,13 +4,14 @@
 #include <atomic>
 
 #include "shardgrad/autograd/anomaly.h"
-#include "shardgrad/autograd/tensor_impl.h"
+#include "shardgrad/autograd/split/tag.h"
 
 namespace shardgrad::autograd {
 
 using detail::Anomaly;
 using detail::check;
 using detail::impl_of;
+using detail::Source;
 
 namespace {
 
@@ -18,11 +19,31 @@ namespace {
 /// because writing to it would change them behind that history's back.
 Tensor alias_of(const Tensor& tensor) {
   const detail::TensorImpl& source = impl_of(tensor);
-  Tensor alias = detail::wrap(detail::array_of(tensor));
+  Tensor alias = detail::wrap(detail::held_array(tensor));
   detail::TensorImpl& impl = impl_of(alias);
+  impl.tag = source.tag;
   impl.base = source.base || !source.requires_grad ? source.base : detail::Access::pointer(tensor);
   if (impl.base) impl.rewrites = impl.base->rewrites;
   return alias;
+}
+
+/// Connects the tag that an output got inside the op to the history that it has now.
+void adopt_tag(const Tensor& output) {
+  const detail::TensorImpl& impl = impl_of(output);
+  if (!impl.tag->term.defined()) {
+    detail::split::with_tag(output, impl.tag);
+    return;
+  }
+  const Tensor term = detail::wrap(detail::held_array(impl.tag->term));
+  impl_of(term).origin = impl.origin;
+  impl_of(term).requires_grad = impl.requires_grad;
+  detail::split::with_term(output, impl.tag->group, term);
+}
+
+Source joined(Source a, Source b) {
+  if (a == Source::unknown) return b == Source::unknown ? Source::other : b;
+  if (a == Source::parameters && b == Source::parameters) return a;
+  return std::max({a, b, Source::other});
 }
 
 }  // namespace
@@ -40,6 +61,12 @@ Op::Op(std::string_view name, std::span<const Tensor> inputs)
           "{}: an input is a view of a tensor that a differentiable in-place op has changed since; "
           "take the view again",
           name_);
+    source_ = joined(source_, source_of(impl));
+    if (source_ == Source::drawn) drawn_elements_ = input.numel();
+    if (impl.tag) {
+      detail::split::with_tag(input, impl.tag);  // a leaf's port may be younger than its tag
+      if (impl.tag->term.defined()) terms_.emplace_back(&input - inputs.data(), impl.tag->term);
+    }
     // A mask's infinities are deliberate, and so is passing them on.
     if (outer_.anomaly && find_anomaly(impl.array) == Anomaly::infinity) infinity_allowed_ = true;
   }
@@ -50,7 +77,7 @@ Op::Op(std::string_view name, std::span<const Tensor> inputs)
       node_->inputs.push_back(input.requires_grad() ? impl_of(input).origin : detail::Edge{});
     }
   }
-  detail::modes() = {.grad = false, .recomputing = outer_.recomputing};
+  detail::modes() = {.grad = false, .op = &running_, .recomputing = outer_.recomputing};
 }
 
 void Op::restore_modes() {
@@ -74,6 +101,7 @@ void Op::attach(std::span<Tensor> outputs, BackwardFunction backward) {
   if (node_) {
     node_->sequence = sequence.fetch_add(1, std::memory_order_relaxed);
     node_->backward = std::move(backward);
+    node_->pure = pure_;
   }
   for (Tensor& output : outputs) {
     check(output.defined(), "{}: an output is undefined", name_);
@@ -82,17 +110,25 @@ void Op::attach(std::span<Tensor> outputs, BackwardFunction backward) {
       check(anomaly <= (infinity_allowed_ ? Anomaly::infinity : Anomaly::none),
             "{}: produced {} in forward", name_, describe(anomaly));
     }
-    if (!node_) continue;
     // A tensor that someone else holds, such as an input, keeps its own history.
-    if (detail::Access::pointer(output).use_count() > 1 || impl_of(output).origin.node) {
-      output = alias_of(output);
-    }
+    const bool held = detail::Access::pointer(output).use_count() > 1;
+    if (held && !node_) continue;
+    if (node_ && (held || impl_of(output).origin.node)) output = alias_of(output);
     detail::TensorImpl& impl = impl_of(output);
+    impl.source =
+        source_ == Source::drawn && output.numel() != drawn_elements_ ? Source::other : source_;
+    if (!node_) continue;
     if (is_floating_point(output.dtype())) {
       impl.origin = {node_, node_->outputs.size()};
       impl.requires_grad = true;
     }
     node_->outputs.emplace_back(impl.array);
+    if (impl.tag) adopt_tag(output);
+  }
+  // Such an op's backward gives the gradients of the terms, and not of what they combine to.
+  if (!node_ || !running_.combines_by_hand) return;
+  for (const auto& [input, term] : terms_) {
+    if (term.requires_grad()) node_->inputs[input] = impl_of(term).origin;
   }
 }
 

@@ -1,11 +1,13 @@
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <initializer_list>
 #include <memory>
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "shardgrad/autograd/modes.h"
@@ -16,6 +18,16 @@ namespace shardgrad {
 namespace detail {
 struct Node;
 class Pass;
+
+/// What a tensor was computed from, as far as that shows which random numbers it should meet.
+enum class Source : std::uint8_t {
+  unknown,
+  parameters,  ///< alone, so it is the same for all samples
+  drawn,       ///< one random draw, changed only element by element
+  other,
+  samples,  ///< of a loader, among other things
+};
+
 }  // namespace detail
 
 namespace autograd {
@@ -23,7 +35,7 @@ namespace autograd {
 /// What an op's backward function works with. Inputs, outputs and saved tensors go by position.
 class Backward {
  public:
-  /// The gradient of an output; zeros if backward did not reach that one.
+  /// The gradient of an output; zeros if backward did not reach that one. It may be overwritten.
   const Tensor& grad(std::size_t output = 0);
   bool has_grad(std::size_t output) const;
   const Tensor& saved(std::size_t index) const;
@@ -40,6 +52,8 @@ class Backward {
   const detail::Node& node_;
   std::vector<Tensor> grads_;
   std::vector<Tensor> saved_;
+  /// Gradients that were added without a copy and can still be written to, with their versions.
+  std::vector<std::pair<Tensor, std::uint64_t>> lent_;
 };
 
 /// Records one differentiable op, the library's or a user's:
@@ -52,7 +66,8 @@ class Backward {
 ///       });
 ///     }
 ///
-/// Until `finish`, other ops record nothing and autocast is off.
+/// Until `finish`, other ops record nothing and autocast is off. They still follow how tensors are
+/// split, forward and backward; reading a split tensor's memory throws.
 class [[nodiscard]] Op {
  public:
   /// Undefined inputs keep their positions. The others must be on one device.
@@ -89,6 +104,11 @@ class [[nodiscard]] Op {
   TraceScope span_{name_, "op"};
   std::shared_ptr<detail::Node> node_;  // null if no input needs a gradient
   detail::Modes outer_;
+  detail::RunningOp running_{name_};
+  std::vector<std::pair<std::size_t, Tensor>> terms_;  // of the inputs that have one
+  detail::Source source_ = detail::Source::unknown;
+  std::int64_t drawn_elements_ = 0;
+  bool pure_ = false;
   bool finished_ = false;
   bool infinity_allowed_ = false;
 };

@@ -2,7 +2,7 @@
 #include <cmath>
 #include <ostream>
 
-#include "shardgrad/autograd/tensor_impl.h"
+#include "shardgrad/autograd/split/tag.h"
 
 namespace shardgrad {
 namespace {
@@ -57,6 +57,9 @@ std::vector<std::string> format_elements(const std::vector<Tensor>& elements, DT
 std::string format_values(const Tensor& tensor) {
   const detail::TensorImpl& impl = detail::impl_of(tensor);
   if (impl.shard) return fmt::format("sharded, shape={}", tensor.shape());
+  if (const detail::Tag* tag = detail::split::of(tensor))
+    return fmt::format("{}, part of {} along dimension {}", format_values(own_part(tensor)),
+                       detail::split::whole_shape(tensor), tag->dim);
   if (tensor.numel() == 0) return fmt::format("[], shape={}", tensor.shape());
   std::string layout;
   std::vector<Tensor> shown;

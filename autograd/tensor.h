@@ -25,6 +25,13 @@ struct TensorImpl;
 struct Access;
 }  // namespace detail
 
+class Tensor;
+
+namespace detail {
+/// Throws if `x` is split, unless it is the library that reads it outside any op.
+void check_readable(const Tensor& x, bool by_program = true);
+}  // namespace detail
+
 class Operand;
 
 struct BackwardOptions {
@@ -55,6 +62,7 @@ class Tensor {
 
   template <Element T = double>
   T item() const {
+    detail::check_readable(*this);
     T value{};
     read(std::as_writable_bytes(std::span(&value, 1)), detail::dtype_of<T>);
     return value;
@@ -62,6 +70,7 @@ class Tensor {
   /// The elements in row-major order.
   template <Element T>
   std::vector<T> to_vector() const {
+    detail::check_readable(*this);
     std::vector<std::conditional_t<std::is_same_v<T, bool>, std::uint8_t, T>> values(numel());
     read(std::as_writable_bytes(std::span(values)), detail::dtype_of<T>);
     if constexpr (std::is_same_v<T, bool>) {
@@ -78,6 +87,7 @@ class Tensor {
     if constexpr (std::is_void_v<T>) {
       return address(dtype());
     } else {
+      detail::check_readable(*this);
       return static_cast<T*>(address(detail::dtype_of<std::remove_const_t<T>>));
     }
   }
@@ -100,7 +110,8 @@ class Tensor {
   HookHandle register_post_accumulate_grad_hook(std::function<void()> hook) const;
   /// The elements that this rank owns: a flat slice of a sharded parameter, or else all of them.
   Tensor local() const;
-  /// All the elements, detached. A sharded parameter is gathered, so every rank must call this.
+  /// All the elements, detached. A sharded or split tensor is gathered, so every rank must call
+  /// this.
   Tensor full_tensor() const;
   /// That tensor's shape. It differs from `shape()` only under tensor parallelism.
   Shape full_shape() const;

@@ -19,6 +19,9 @@ struct TensorImpl {
   std::shared_ptr<TensorImpl> base;  // set for a view
   std::uint32_t rewrites = 0;        // of this tensor, or of the base when the view was made
 
+  Source source = Source::unknown;
+  std::shared_ptr<const Tag> tag;  // see split/tag.h
+
   std::unique_ptr<Initializer> pending;
   std::shared_ptr<const Placement> placement;
   std::unique_ptr<Shard> shard;
@@ -28,6 +31,7 @@ struct Access {
   static const std::shared_ptr<TensorImpl>& pointer(const Tensor& tensor) { return tensor.impl_; }
   static std::shared_ptr<TensorImpl>& pointer(Tensor& tensor) { return tensor.impl_; }
   static kernels::Sink sink(autograd::Backward& backward, std::size_t input);
+  static void make_pure(autograd::Op& op) { op.pure_ = true; }
   static void allow_infinity(autograd::Op& op) { op.infinity_allowed_ = true; }
 };
 
@@ -38,10 +42,35 @@ inline TensorImpl& impl_of(const Tensor& tensor) {
 
 void materialise(const Tensor& tensor);
 
-inline const Array& array_of(const Tensor& tensor) {
+/// Calls `callback` when something first reads the elements of a contiguous tensor.
+inline void on_first_use(const Tensor& tensor, const std::function<void()>& callback) {
+  impl_of(tensor).pending = std::make_unique<Initializer>(
+      Initializer{.source = [callback](Run /*run*/, const Array& /*filled*/) { callback(); }});
+}
+
+/// The elements that this rank holds, which of a split tensor are only a part.
+inline const Array& held_array(const Tensor& tensor) {
   const TensorImpl& impl = impl_of(tensor);
   if (impl.pending) materialise(tensor);
   return impl.array;
+}
+
+/// The elements for a kernel. An op that gets here with a split tensor has no rule, and throws.
+inline const Array& array_of(const Tensor& tensor) {
+  if (impl_of(tensor).tag) check_readable(tensor, false);
+  return held_array(tensor);
+}
+
+/// Whether any of these needs the rules of split/rules.h.
+template <class... Tensors>
+bool tagged(const Tensors&... tensors) {
+  return ((tensors.defined() && Access::pointer(tensors)->tag) || ...);
+}
+
+inline Source source_of(const TensorImpl& impl) {
+  const bool is_parameter = impl.shard || (impl.source == Source::unknown &&
+                                           impl.array.storage().kind() == MemoryKind::weights);
+  return is_parameter ? Source::parameters : impl.source;
 }
 
 /// Undefined for an undefined tensor.

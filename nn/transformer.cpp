@@ -75,18 +75,21 @@ Tensor MultiheadAttention::forward(const Tensor& query, const Tensor& key, const
     projected = {linear(query, weights[0], biases[0]), linear(key, weights[1], biases[1]),
                  linear(value, weights[2], biases[2])};
   }
-  // Under tensor parallelism, this rank has only some of the heads.
-  const std::int64_t own_width = projected[0].size(2);
-  const std::int64_t heads = width == 0 ? heads_ : heads_ * own_width / width;
-  for (Tensor& x : projected)
-    x = x.view({x.size(0), x.size(1), heads, width / heads_}).transpose(1, 2);
-
-  const Tensor mixed = scaled_dot_product_attention(
-      projected[0], projected[1], projected[2],
-      {.attn_mask = merge(masks, {query.size(0), heads, query.size(1), key.size(1)}),
-       .dropout_p = training() ? dropout_ : 0,
-       .is_causal = masks.is_causal});
-  return out_proj(mixed.transpose(1, 2).reshape({query.size(0), query.size(1), own_width}));
+  const auto in_heads = [&](const Tensor& x, const Tensor& input) {
+    return x.view({input.size(0), input.size(1), heads_, width / heads_}).transpose(1, 2);
+  };
+  const Tensor queries = in_heads(projected[0], query);
+  Shape scores{query.size(0), heads_, query.size(1), key.size(1)};
+  // If the heads are split, a mask may be given for all of them or for those that are here.
+  if (const Tensor& mask = masks.attn_mask;
+      mask.defined() && mask.dim() == 3 && mask.size(0) == queries.size(0) * queries.size(1))
+    scores[1] = queries.size(1);
+  const Tensor mixed = scaled_dot_product_attention(queries, in_heads(projected[1], key),
+                                                    in_heads(projected[2], value),
+                                                    {.attn_mask = merge(masks, scores),
+                                                     .dropout_p = training() ? dropout_ : 0,
+                                                     .is_causal = masks.is_causal});
+  return out_proj(mixed.transpose(1, 2).flatten(2));
 }
 
 std::string MultiheadAttention::extra_repr() const {

@@ -7,6 +7,7 @@
 #include "shardgrad/autograd/ops/composite.h"
 #include "shardgrad/autograd/ops/elementwise.h"
 #include "shardgrad/autograd/ops/support.h"
+#include "shardgrad/autograd/split/rules.h"
 #include "shardgrad/core/random.h"
 
 namespace shardgrad {
@@ -93,24 +94,23 @@ struct Settings {
   RandomKey random;
   std::int64_t numbers_skipped = 0;
 
-  /// Under tensor parallelism, these heads get the numbers of their places among all heads.
-  void draw_for(Shape scores) {
-    const Generator::Split split = Generator::current().split;
-    if (scores.size() < 3 || split.parts == 1) {
-      random = Generator::current().draw(scores);
+  /// Of split heads, each gets the numbers of its place among all of them.
+  void draw_for(Shape scores, const Tensor& query, const Tag* heads) {
+    if (heads == nullptr) {
+      random = numbers_for(scores, query);
       return;
     }
-    const std::int64_t own = scores[-3] * scores[-2] * scores[-1];
-    scores[-3] *= split.parts;
-    random = Generator::current().draw(scores);
-    random.offset += split.part * own;
-    numbers_skipped = (split.parts - 1) * own;
+    const std::int64_t per_head = scores[-2] * scores[-1];
+    numbers_skipped = (heads->cut.size() - scores[-3]) * per_head;
+    scores[-3] = heads->cut.size();
+    random = numbers_for(scores, query);
+    random.offset += heads->cut.first_of(heads->group->rank()) * per_head;
   }
 };
 
 Tensor fused(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& mask,
              Settings settings, AttentionPath asked) {
-  autograd::Op op(name, {query, key, value, mask});
+  PureOp op(name, {query, key, value, mask});
   const Shape rows{query.size(0), query.size(1), query.size(2)};
   const Array out = allocate_by_position({rows[0], rows[1], rows[2], value.size(3)}, query.dtype(),
                                          query.device());
@@ -147,10 +147,9 @@ Tensor fused(const Tensor& query, const Tensor& key, const Tensor& value, const 
   });
 }
 
-}  // namespace
-
-Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, const Tensor& value,
-                                    const AttentionOptions& options) {
+/// `heads` is set if the tensors hold only some of the heads.
+Tensor attend(const Tensor& query, const Tensor& key, const Tensor& value,
+              const AttentionOptions& options, const Tag* heads) {
   check_floating(name, query);
   const DType dtype = lowered(query);
   check(lowered(key) == dtype && lowered(value) == dtype, "{}: dtypes differ: {}, {} and {}", name,
@@ -191,13 +190,65 @@ Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, cons
   Settings settings{
       options.scale.value_or(1 / std::sqrt(std::max<std::int64_t>(query.size(-1), 1))),
       options.is_causal, options.dropout_p};
-  if (options.dropout_p > 0) settings.draw_for(scores);
+  if (options.dropout_p > 0) settings.draw_for(scores, query, heads);
   Tensor out =
       fused(four_dimensional(query.to(dtype), batch), four_dimensional(key.to(dtype), key_batch),
             four_dimensional(value.to(dtype), key_batch), mask, settings, options.path);
   return batch.size() == 2
              ? out
              : as_result(out.reshape(with_matrix(batch, query.size(-2), value.size(-1))));
+}
+
+/// Each rank attends with its own heads or samples. Positions and features are gathered.
+Tensor attend_parts(const Tensor& query, const Tensor& key, const Tensor& value,
+                    AttentionOptions options) {
+  const auto batch_kept = [](const Tensor& x) -> split::Input {
+    return {x, split::kept_except(x, x.defined() ? x.dim() - 2 : 0, Shape::max_dims, split::mixed)};
+  };
+  const auto head_count = [](const Tensor& x) {
+    return x.dim() < 3 ? 1 : split::whole_shape(x)[-3];
+  };
+  std::vector<split::Input> inputs{batch_kept(query), batch_kept(options.attn_mask)};
+  // Key heads that are split as their groups of query heads are can stay as they are.
+  const auto serves_own_queries = [&](const Tensor& x) {
+    return options.enable_gqa && split::is_along(query, -3) && split::is_along(x, -3) &&
+           head_count(x) > 1 &&
+           split::of(x)->cut.scaled(head_count(query), head_count(x)) == split::of(query)->cut;
+  };
+  const bool grouped = serves_own_queries(key) && serves_own_queries(value);
+  for (Tensor x : {key, value}) {
+    const std::int64_t count = head_count(x);
+    if (!grouped && options.enable_gqa && count > 1 && head_count(query) % count == 0) {
+      Shape copies = x.shape();
+      copies.insert(x.dim() - 2, head_count(query) / count);
+      x = x.unsqueeze(-3).expand(copies).flatten(-4, -3);
+    }
+    inputs.push_back(grouped ? split::Input{} : batch_kept(x));
+  }
+
+  const split::Local own(name, inputs);
+  const Tag* tag = own.deciding();
+  // The kernels can number their dropout as a part of the whole's only for consecutive heads.
+  const bool is_fused = !(options.attn_mask.requires_grad() && is_grad_enabled());
+  if (tag != nullptr && options.dropout_p > 0 &&
+      !(own.fate() == -3 && tag->cut.in_rank_order() && is_fused)) {
+    options.attn_mask = split::untagged(make_whole(options.attn_mask));
+    const auto whole = [](const Tensor& x) { return split::untagged(make_whole(x)); };
+    const Tensor all = attend(whole(query), whole(key), whole(value), options, nullptr);
+    return own.result(
+        split::own_places(split::enter(all, tag->group), all.dim() + own.fate(), *tag));
+  }
+  options.attn_mask = own[1];
+  return own.result(attend(own[0], grouped ? split::untagged(key) : own[2],
+                           grouped ? split::untagged(value) : own[3], options, tag));
+}
+
+}  // namespace
+
+Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, const Tensor& value,
+                                    const AttentionOptions& options) {
+  return tagged(query, key, value, options.attn_mask) ? attend_parts(query, key, value, options)
+                                                      : attend(query, key, value, options, nullptr);
 }
 
 AttentionChoice last_attention_choice() { return last_choice; }

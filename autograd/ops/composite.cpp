@@ -34,7 +34,9 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& targets, CrossEntropyOp
   const Tensor surprise = -composite::log_softmax(logits, 1);
   const Tensor of_target = gather(surprise, 1, where(counted, targets, 0).unsqueeze(1)).squeeze(1);
   const double smoothing = options.label_smoothing;
-  Tensor losses = where(counted, (1 - smoothing) * of_target + smoothing * mean(surprise, 1), 0);
+  const Tensor smoothed =
+      smoothing > 0 ? (1 - smoothing) * of_target + smoothing * mean(surprise, 1) : of_target;
+  Tensor losses = where(counted, smoothed, 0);
   if (options.reduction == Reduction::none) return losses;
   return options.reduction == Reduction::sum ? sum(losses) : sum(losses) / maximum(sum(counted), 1);
 }

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "shardgrad/autograd/ops/support.h"
+#include "shardgrad/autograd/split/tag.h"
 
 namespace shardgrad {
 
@@ -70,7 +71,8 @@ Tensor zeros(const Shape& shape, TensorOptions options) { return full(shape, 0.0
 Tensor ones(const Shape& shape, TensorOptions options) { return full(shape, 1.0, options); }
 
 Tensor full_like(const Tensor& other, Scalar value) {
-  return full(other.shape(), value, {.dtype = other.dtype(), .device = other.device()});
+  Tensor result = full(other.shape(), value, {.dtype = other.dtype(), .device = other.device()});
+  return is_split(other) ? split::with_tag(result, impl_of(other).tag) : result;
 }
 Tensor zeros_like(const Tensor& other) { return full_like(other, 0); }
 Tensor ones_like(const Tensor& other) { return full_like(other, 1); }

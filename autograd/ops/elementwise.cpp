@@ -4,12 +4,12 @@
 
 #include "shardgrad/autograd/ops/creation.h"
 #include "shardgrad/autograd/ops/support.h"
+#include "shardgrad/autograd/split/rules.h"
 
 namespace shardgrad {
 
 using namespace detail;
 using autograd::Backward;
-using autograd::Op;
 namespace functor = kernels::functor;
 
 namespace {
@@ -41,7 +41,10 @@ Operand restore(const Tensor& saved, const std::optional<Scalar>& number) {
 /// An op whose derivative is `slope(x)`.
 Tensor unary(const char* name, functor::Any function, DType dtype, const Tensor& x,
              Tensor (*slope)(const Tensor&)) {
-  Op op(name, {x});
+  if (tagged(x))
+    return split::elementwise(
+        name, x, [&](const Tensor& own) { return unary(name, function, dtype, own, slope); });
+  PureOp op(name, {x});
   op.save({x});
   return op.finish(compute(name, function, dtype, x), [slope](Backward& back) {
     back.add_grad(0, back.grad() * slope(back.saved(0)));
@@ -51,7 +54,11 @@ Tensor unary(const char* name, functor::Any function, DType dtype, const Tensor&
 /// An op whose derivative is `slope(result)`.
 Tensor unary_by_result(const char* name, functor::Any function, DType dtype, const Tensor& x,
                        Tensor (*slope)(const Tensor&)) {
-  Op op(name, {x});
+  if (tagged(x))
+    return split::elementwise(name, x, [&](const Tensor& own) {
+      return unary_by_result(name, function, dtype, own, slope);
+    });
+  PureOp op(name, {x});
   Tensor y = compute(name, function, dtype, x);
   op.save({y});
   return op.finish(std::move(y), [slope](Backward& back) {
@@ -61,7 +68,10 @@ Tensor unary_by_result(const char* name, functor::Any function, DType dtype, con
 
 template <class Activation>
 Tensor activation(const char* name, DType dtype, const Tensor& x) {
-  Op op(name, {x});
+  if (tagged(x))
+    return split::elementwise(
+        name, x, [&](const Tensor& own) { return activation<Activation>(name, dtype, own); });
+  PureOp op(name, {x});
   Tensor y = compute(name, Activation{}, dtype, x);
   op.save({Activation::from_output ? y : x});
   return op.finish(std::move(y), [name, dtype](Backward& back) {
@@ -73,7 +83,11 @@ Tensor activation(const char* name, DType dtype, const Tensor& x) {
 /// `maximum` or `minimum`. The gradient goes to the winner, and a tie shares it.
 Tensor extremum(const char* name, functor::Any function, const Operand& a, const Operand& b,
                 Tensor (*loses)(const Operand&, const Operand&)) {
-  Op op(name, {a.tensor(), b.tensor()});
+  if (tagged(a.tensor(), b.tensor()))
+    return split::elementwise(name, a, b, [&](const Operand& x, const Operand& y) {
+      return extremum(name, function, x, y, loses);
+    });
+  PureOp op(name, {a.tensor(), b.tensor()});
   op.save({a.tensor(), b.tensor()});
   return op.finish(compute(name, function, result_type({&a, &b}), a, b),
                    [=, a = a.scalar(), b = b.scalar()](Backward& back) {
@@ -86,7 +100,11 @@ Tensor extremum(const char* name, functor::Any function, const Operand& a, const
 }
 
 Tensor compare(const char* name, functor::Any function, const Operand& a, const Operand& b) {
-  const Op op(name, {a.tensor(), b.tensor()});
+  if (tagged(a.tensor(), b.tensor()))
+    return split::elementwise(name, a, b, [&](const Operand& x, const Operand& y) {
+      return compare(name, function, x, y);
+    });
+  PureOp op(name, {a.tensor(), b.tensor()});
   // Rounding both sides to their common type first makes bfloat16(0.1) equal to 0.1.
   const DType common = result_type({&a, &b});
   const auto rounded = [&](const Operand& side) -> Operand {
@@ -95,7 +113,20 @@ Tensor compare(const char* name, functor::Any function, const Operand& a, const 
     if (element_size(common) != 2) return side;
     return compute(name, functor::Copy{}, common, side).item();
   };
-  return compute(name, function, boolean, rounded(a), rounded(b));
+  return op.finish(compute(name, function, boolean, rounded(a), rounded(b)), [](Backward&) {});
+}
+
+/// A weight under a mask of its own shape is still the same for all samples. With one row, the mask
+/// could be a batch of one sample.
+Tensor maybe_masked_weight(Tensor result, const Operand& a, const Operand& b) {
+  if (impl_of(result).source != Source::other || result.dim() != 2 || result.size(0) == 1)
+    return result;
+  for (const Tensor* x : {&a.tensor(), &b.tensor()}) {
+    if (x->defined() && source_of(impl_of(*x)) == Source::parameters &&
+        x->shape() == result.shape())
+      impl_of(result).source = Source::parameters;
+  }
+  return result;
 }
 
 Tensor only_bool(const char* op, const Tensor& x) {
@@ -105,29 +136,42 @@ Tensor only_bool(const char* op, const Tensor& x) {
 
 Tensor choose(const char* name, DType dtype, const Tensor& condition, const Operand& a,
               const Operand& b) {
-  Op op(name, {a.tensor(), b.tensor(), only_bool(name, condition)});
+  if (tagged(condition, a.tensor(), b.tensor())) {
+    using split::kept;
+    const split::Local own(name, {{a.tensor(), kept(a.tensor())},
+                                  {b.tensor(), kept(b.tensor())},
+                                  {condition, kept(condition)}});
+    return own.result(
+        choose(name, dtype, own[2], a.scalar() ? a : own[0], b.scalar() ? b : own[1]));
+  }
+  PureOp op(name, {a.tensor(), b.tensor(), only_bool(name, condition)});
   for (const std::optional<Scalar>& number : {a.scalar(), b.scalar()}) {
     if (number) check_fits(name, *number, dtype);
     if (number && std::isinf(number->as<double>())) Access::allow_infinity(op);
   }
   op.save({condition});
-  return op.finish(compute(name, functor::Where{}, dtype, condition, a, b), [](Backward& back) {
-    if (back.needs_grad(0)) back.add_grad(0, where(back.saved(0), back.grad(), 0));
-    if (back.needs_grad(1)) back.add_grad(1, where(back.saved(0), 0, back.grad()));
-  });
+  Tensor chosen =
+      op.finish(compute(name, functor::Where{}, dtype, condition, a, b), [](Backward& back) {
+        if (back.needs_grad(0)) back.add_grad(0, where(back.saved(0), back.grad(), 0));
+        if (back.needs_grad(1)) back.add_grad(1, where(back.saved(0), 0, back.grad()));
+      });
+  return maybe_masked_weight(std::move(chosen), a, b);
 }
 
 /// For each element of a matrix, how far above the main diagonal it is.
 Tensor diagonal_offsets(const char* op, const Tensor& x) {
   check(x.dim() >= 2, "{}: needs at least two dimensions, got {}", op, x.shape());
-  return arange(x.size(-1), {.device = x.device()}) -
-         arange(x.size(-2), {.device = x.device()}).unsqueeze(1);
+  const Shape whole = split::whole_shape(x);
+  return arange(whole[-1], {.device = x.device()}) -
+         arange(whole[-2], {.device = x.device()}).unsqueeze(1);
 }
 
 }  // namespace
 
 Tensor add(const Operand& a, const Operand& b) {
-  Op op("add", {a.tensor(), b.tensor()});
+  if (tagged(a.tensor(), b.tensor()))
+    return split::elementwise("add", a, b, add, split::Terms::added);
+  PureOp op("add", {a.tensor(), b.tensor()});
   return op.finish(compute("add", functor::Add{}, result_type({&a, &b}), a, b), [](Backward& back) {
     back.add_grad(0, back.grad());
     back.add_grad(1, back.grad());
@@ -135,9 +179,11 @@ Tensor add(const Operand& a, const Operand& b) {
 }
 
 Tensor sub(const Operand& a, const Operand& b) {
+  if (tagged(a.tensor(), b.tensor()))
+    return split::elementwise("sub", a, b, sub, split::Terms::added);
   const DType dtype = result_type({&a, &b});
   check(dtype != boolean, "sub: cannot subtract bool tensors");
-  Op op("sub", {a.tensor(), b.tensor()});
+  PureOp op("sub", {a.tensor(), b.tensor()});
   return op.finish(compute("sub", functor::Sub{}, dtype, a, b), [](Backward& back) {
     back.add_grad(0, back.grad());
     if (back.needs_grad(1)) back.add_grad(1, -back.grad());
@@ -145,19 +191,24 @@ Tensor sub(const Operand& a, const Operand& b) {
 }
 
 Tensor mul(const Operand& a, const Operand& b) {
-  Op op("mul", {a.tensor(), b.tensor()});
+  if (tagged(a.tensor(), b.tensor()))
+    return split::elementwise("mul", a, b, mul, split::Terms::scaled);
+  PureOp op("mul", {a.tensor(), b.tensor()});
   op.save({op.needs_grad(1) ? a.tensor() : Tensor(), op.needs_grad(0) ? b.tensor() : Tensor()});
-  return op.finish(compute("mul", functor::Mul{}, result_type({&a, &b}), a, b),
-                   [a = a.scalar(), b = b.scalar()](Backward& back) {
-                     if (back.needs_grad(0))
-                       back.add_grad(0, back.grad() * restore(back.saved(1), b));
-                     if (back.needs_grad(1))
-                       back.add_grad(1, back.grad() * restore(back.saved(0), a));
-                   });
+  Tensor product = op.finish(compute("mul", functor::Mul{}, result_type({&a, &b}), a, b),
+                             [a = a.scalar(), b = b.scalar()](Backward& back) {
+                               if (back.needs_grad(0))
+                                 back.add_grad(0, back.grad() * restore(back.saved(1), b));
+                               if (back.needs_grad(1))
+                                 back.add_grad(1, back.grad() * restore(back.saved(0), a));
+                             });
+  return maybe_masked_weight(std::move(product), a, b);
 }
 
 Tensor div(const Operand& a, const Operand& b) {
-  Op op("div", {a.tensor(), b.tensor()});
+  if (tagged(a.tensor(), b.tensor()))
+    return split::elementwise("div", a, b, div, split::Terms::scaled);
+  PureOp op("div", {a.tensor(), b.tensor()});
   op.save({op.needs_grad(1) ? a.tensor() : Tensor(), b.tensor()});
   return op.finish(compute("div", functor::Div{}, real(result_type({&a, &b})), a, b),
                    [a = a.scalar(), b = b.scalar()](Backward& back) {
@@ -170,12 +221,14 @@ Tensor div(const Operand& a, const Operand& b) {
 }
 
 Tensor pow(const Operand& base, const Operand& exponent) {
+  if (tagged(base.tensor(), exponent.tensor()))
+    return split::elementwise("pow", base, exponent, pow, split::Terms::scaled);
   DType dtype = result_type({&base, &exponent});
   if (modes().autocast && element_size(dtype) == 2) dtype = float32;
   const auto fixed = exponent.scalar().value_or(0).as<double>();
   check(is_floating_point(dtype) || fixed >= 0, "pow: integers cannot have the negative power {}",
         fixed);
-  Op op("pow", {base.tensor(), exponent.tensor()});
+  PureOp op("pow", {base.tensor(), exponent.tensor()});
   op.save({base.tensor(), exponent.tensor()});
   Tensor result;
   if (fixed == 1) {
@@ -208,7 +261,9 @@ Tensor minimum(const Operand& a, const Operand& b) {
 
 Tensor clamp(const Tensor& x, std::optional<Scalar> min, std::optional<Scalar> max) {
   check(min || max, "clamp: needs a minimum or a maximum");
-  Op op("clamp", {x});
+  if (tagged(x))
+    return split::elementwise("clamp", x, [&](const Tensor& own) { return clamp(own, min, max); });
+  PureOp op("clamp", {x});
   op.save({x});
   const Tensor raised = min ? maximum(x, *min) : x;
   return op.finish(max ? minimum(raised, *max) : raised, [=](Backward& back) {
@@ -231,8 +286,9 @@ Tensor exp(const Tensor& x) {
                          [](const Tensor& y) { return y; });
 }
 Tensor log(const Tensor& x) {
+  if (tagged(x)) return split::elementwise("log", x, log);
   const DType dtype = real_and_widened(x);
-  Op op("log", {x});
+  PureOp op("log", {x});
   op.save({x});
   return op.finish(compute("log", functor::Log{}, dtype, x),
                    [](Backward& back) { back.add_grad(0, back.grad() / back.saved(0)); });

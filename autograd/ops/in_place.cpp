@@ -1,5 +1,6 @@
 #include "shardgrad/autograd/ops/elementwise.h"
 #include "shardgrad/autograd/ops/support.h"
+#include "shardgrad/autograd/split/rules.h"
 
 namespace shardgrad {
 
@@ -15,7 +16,7 @@ bool check_write(const char* op, const Tensor& self, const Tensor& other) {
         "{}: cannot write to the whole of a sharded parameter; use local() or nn::init", op);
   check(!impl.array.repeats_elements(),
         "{}: cannot write to an expanded tensor, whose elements overlap", op);
-  if (other.defined()) {
+  if (other.defined() && !tagged(self, other)) {
     check(broadcasts_to(other.shape(), self.shape()), "{}: shape {} does not broadcast to {}", op,
           other.shape(), self.shape());
   }
@@ -32,18 +33,35 @@ bool check_write(const char* op, const Tensor& self, const Tensor& other) {
 /// An operand that stays what it is while `self` is written.
 Operand apart_from(const Tensor& self, const Operand& other) {
   if (other.scalar()) return other;
-  const Array& source = array_of(other.tensor());
-  const bool overlaps = &source.storage() == &array_of(self).storage();
-  return overlaps && (is_grad_enabled() || !source.same_view(array_of(self)))
+  const Array& source = held_array(other.tensor());
+  const bool overlaps = &source.storage() == &held_array(self).storage();
+  return overlaps && (is_grad_enabled() || !source.same_view(held_array(self)))
              ? other.tensor().clone()
              : other;
 }
 
+/// `result` with this rank's values for `self`. A tensor of a part's shape takes on the split.
+Tensor fitted(const char* op, const Tensor& self, const Tensor& result) {
+  const bool takes_part = !is_split(self) && self.shape() != split::whole_shape(result) &&
+                          self.shape() == result.shape();
+  check(takes_part || split::whole_shape(result) == split::whole_shape(self),
+        "{}: shape {} does not broadcast to {}", op, split::whole_shape(result),
+        split::whole_shape(self));
+  if (takes_part) return result;
+  return is_split(self) ? split_like(result, self) : make_whole(result);
+}
+
 /// Gives `self` the values and the history of `result`.
-const Tensor& become(const Tensor& self, const Tensor& result) {
-  const Tensor converted = result.to(self.dtype());
-  kernels::copy(array_of(converted), array_of(self));
+const Tensor& become(const char* op, const Tensor& self, const Tensor& result) {
+  Tensor converted = result.to(self.dtype());
   TensorImpl& impl = impl_of(self);
+  if (tagged(self, result)) {
+    converted = fitted(op, self, converted);
+    if (!is_split(self) && !(self.requires_grad() && self.is_leaf()))
+      impl.tag = impl_of(converted).tag;
+  }
+  kernels::copy(held_array(converted), held_array(self));
+  if (impl_of(converted).source == Source::samples) impl.source = Source::samples;
   impl.array.storage().bump_version();
   if (is_grad_enabled() && converted.requires_grad()) {
     impl.origin = impl_of(converted).origin;
@@ -62,11 +80,24 @@ const Tensor& update(const char* op, const Tensor& self, const Operand& other, D
   const bool recorded = check_write(op, self, other.tensor());
   const Operand source = apart_from(self, other);
   // The op may save its input, which is about to be overwritten.
-  if (recorded) return become(self, out_of_place(self.clone(), source));
-  const autograd::Op same_device(op, {self, source.tensor()});
+  if (recorded) return become(op, self, out_of_place(self.clone(), source));
+  if (tagged(self, source.tensor())) return become(op, self, out_of_place(self, source));
+  const PureOp same_device(op, {self, source.tensor()});
   kernels::map(function, {array_of(self), kernel_operand(source), rest...}, array_of(self));
   array_of(self).storage().bump_version();
   return self;  // NOLINT(bugprone-return-const-ref-from-parameter): it is *this
+}
+
+/// `source` in the shape of `self`, whose old values get a gradient of 0.
+Tensor replacement(const Operand& self, const Operand& source) {
+  if (tagged(self.tensor(), source.tensor()))
+    return split::elementwise("copy_", self, source, replacement, split::Terms::added);
+  PureOp op("copy_", {self.tensor(), source.tensor()});
+  const Shape shape = broadcast_shapes("copy_", self.tensor().shape(), source.tensor().shape());
+  return op.finish(source.tensor().expand(shape).clone(), [](autograd::Backward& back) {
+    if (back.needs_grad(0)) zeroed_grad_sink(back, 0);
+    back.add_grad(1, back.grad());
+  });
 }
 
 DType common_type(const Operand& a, const Operand& b) { return result_type({&a, &b}); }
@@ -74,21 +105,17 @@ DType common_type(const Operand& a, const Operand& b) { return result_type({&a, 
 }  // namespace
 
 const Tensor& Tensor::copy_(const Tensor& source) const {
-  if (!check_write("copy_", *this, source)) {
-    const NoGrad no_grad;
-    return become(*this, apart_from(*this, source).tensor());
-  }
-  const Tensor moved = source.to(device());
-  autograd::Op op("copy_", {*this, moved});
-  return become(*this, op.finish(moved.expand(shape()).clone(), [](autograd::Backward& back) {
-    if (back.needs_grad(0)) zeroed_grad_sink(back, 0);
-    back.add_grad(1, back.grad());
-  }));
+  const bool recorded = check_write("copy_", *this, source);
+  if (recorded || tagged(*this, source))
+    return become("copy_", *this, replacement(*this, source.to(device())));
+  const NoGrad no_grad;
+  return become("copy_", *this, apart_from(*this, source).tensor());
 }
 
 const Tensor& Tensor::fill_(Scalar value) const {
   check_fits("fill_", value, dtype());
-  if (check_write("fill_", *this, {})) return masked_fill_(eq(0, 0).to(device()), value);
+  if (check_write("fill_", *this, {}) || tagged(*this))
+    return masked_fill_(eq(0, 0).to(device()), value);
   kernels::fill(array_of(*this), value);
   array_of(*this).storage().bump_version();
   return *this;
@@ -123,12 +150,12 @@ const Tensor& Tensor::clamp_(std::optional<Scalar> min, std::optional<Scalar> ma
   const Tensor result = clamp(check_write("clamp_", *this, {}) ? clone() : *this, min, max);
   check(same_or_lower_kind(result.dtype(), dtype()),
         "clamp_: cannot write a {} result to a {} tensor", result.dtype(), dtype());
-  return become(*this, result);
+  return become("clamp_", *this, result);
 }
 
 const Tensor& Tensor::masked_fill_(const Tensor& mask, Scalar value) const {
   check_write("masked_fill_", *this, mask);
-  return become(*this, masked_fill(*this, mask, value));
+  return become("masked_fill_", *this, masked_fill(*this, mask, value));
 }
 
 }  // namespace shardgrad

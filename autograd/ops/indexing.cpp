@@ -1,13 +1,14 @@
 #include "shardgrad/autograd/ops/indexing.h"
 
+#include <algorithm>
+
 #include "shardgrad/autograd/ops/support.h"
-#include "shardgrad/autograd/split_layer.h"
+#include "shardgrad/autograd/split/rules.h"
 
 namespace shardgrad {
 
 using namespace detail;
 using autograd::Backward;
-using autograd::Op;
 
 namespace {
 
@@ -23,9 +24,9 @@ Array grouped(const Array& array, std::int64_t dim) {
 }
 
 /// Picks elements along `dim` into a result of `shape`. `index` is grouped around that dimension.
-Tensor pick(const char* name, const Tensor& x, std::int64_t dim, const Array& index,
-            const Shape& shape) {
-  Op op(name, {x, wrap(index)});
+Tensor pick(const char* name, const Tensor& x, std::int64_t dim, const Tensor& chosen,
+            const Array& index, const Shape& shape) {
+  PureOp op(name, {x, chosen});
   op.save({wrap(index)});
   const Array out(shape, x.dtype(), x.device());
   kernels::launch(x.device(),
@@ -48,7 +49,7 @@ Tensor pick_slices(const char* name, const Tensor& x, std::int64_t dim, const Te
                    const Shape& shape) {
   Shape picked = around(x.shape(), dim);
   picked[1] = index.numel();
-  return pick(name, x, dim,
+  return pick(name, x, dim, index,
               kernels::reshape(index_array(name, index), {index.numel(), 1}).expand(picked), shape);
 }
 
@@ -66,11 +67,80 @@ Tensor covered(const char* op, Tensor x, const Tensor& index, std::int64_t excep
   return x;
 }
 
+Tensor cat_of_parts(std::vector<Tensor> tensors, std::int64_t dim) {
+  const Tag* first = split::of(tensors[0]);
+  const auto joins = [&](const Tensor& x) {
+    return first != nullptr && split::is_along(x, dim) && split::of(x)->group == first->group;
+  };
+  if (std::ranges::all_of(tensors, joins)) {
+    const split::Group group = first->group;
+    std::vector<Cut> cuts;
+    for (Tensor& x : tensors) {
+      cuts.push_back(split::of(x)->cut);
+      x = split::untagged(x);
+    }
+    return split::with_split(cat(tensors, dim), group, dim, Cut::joined(cuts));
+  }
+  std::vector<split::Input> inputs;
+  inputs.reserve(tensors.size());
+  for (const Tensor& x : tensors)
+    inputs.push_back({x, split::kept_except(x, dim, dim + 1, split::mixed)});
+  return split::apply("cat", inputs, split::Terms::added,
+                      [&](const std::vector<Tensor>& own) { return cat(own, dim); });
+}
+
+/// How often `index` lists each of `count` places, if it is 0, 0, 1, 1 and so on; otherwise 0.
+std::int64_t repetitions(const Tensor& index, std::int64_t count) {
+  if (count == 0 || index.numel() % count != 0) return 0;
+  const std::vector<std::int64_t> places = index.to_vector<std::int64_t>();
+  const std::int64_t times = index.numel() / count;
+  for (std::int64_t i = 0; i < index.numel(); ++i) {
+    if (places[i] != i / times) return 0;
+  }
+  return times;
+}
+
+Tensor select_from_parts(const Tensor& x, std::int64_t dim, const Tensor& index) {
+  // That is how grouped attention repeats its key heads, and the same in any rank's numbering.
+  if (const Tag* tag = split::of(x);
+      split::is_along(x, dim) && tag->cut.is_even(tag->group->size())) {
+    const std::int64_t times =
+        std::max(repetitions(index, x.size(dim)), repetitions(index, tag->cut.size()));
+    if (times > 0) {
+      Shape copies = x.shape();
+      copies.insert(dim + 1, times);
+      return x.unsqueeze(dim + 1).expand(copies).clone().flatten(dim, dim + 1);
+    }
+  }
+  const split::Local own("index_select",
+                         {{x, split::kept_except(x, dim, dim + 1, split::indexed)}});
+  return own.result(index_select(own[0], dim, split::untagged(index)));
+}
+
+/// For `gather` and `scatter_add`, whose first tensor has the positions that the index names.
+split::Local parts_around(const char* op, const std::vector<Tensor>& tensors, std::int64_t dim) {
+  const Shape first = split::whole_shape(tensors[0]);
+  Shape fates = split::kept(tensors[0]);
+  for (const Tensor& x : tensors) {
+    check(x.dim() == first.size(), "{}: the index must have as many dimensions as {}, got {}", op,
+          first, x.shape());
+    for (std::int64_t d = 0; d < x.dim(); ++d) {
+      if (d == dim || split::whole_shape(x)[d] != first[d]) fates[d] = split::mixed;
+    }
+  }
+  std::vector<split::Input> inputs;
+  inputs.reserve(tensors.size());
+  for (const Tensor& x : tensors) inputs.push_back({x, fates});
+  if (!fates.empty()) inputs[0].fates[dim] = split::indexed;
+  return {op, inputs};
+}
+
 }  // namespace
 
 Tensor cat(const std::vector<Tensor>& tensors, std::int64_t dim) {
   check(!tensors.empty(), "cat: needs at least one tensor");
   dim = wrap_dim("cat", dim, tensors[0].dim());
+  if (std::ranges::any_of(tensors, tagged<Tensor>)) return cat_of_parts(tensors, dim);
   Shape shape = tensors[0].shape();
   DType dtype = tensors[0].dtype();
   std::vector<std::int64_t> sizes;
@@ -84,16 +154,16 @@ Tensor cat(const std::vector<Tensor>& tensors, std::int64_t dim) {
   }
   shape[dim] = total;
 
-  Op op("cat", tensors);
+  PureOp op("cat", tensors);
   Tensor out = wrap(Array(shape, dtype, tensors[0].device()));
   auto source = tensors.begin();
   for (const Tensor& target : out.split_with_sizes(sizes, dim))
     kernels::copy(array_of(*source++), array_of(target));
-  return op.finish(std::move(out), [=](Backward& back) {
+  return maybe_per_sample(op.finish(std::move(out), [=](Backward& back) {
     std::size_t input = 0;
     for (const Tensor& part : back.grad().split_with_sizes(sizes, dim))
       back.add_grad(input++, part);
-  });
+  }));
 }
 
 Tensor stack(const std::vector<Tensor>& tensors, std::int64_t dim) {
@@ -101,8 +171,9 @@ Tensor stack(const std::vector<Tensor>& tensors, std::int64_t dim) {
   dim = wrap_dim("stack", dim, tensors[0].dim() + 1);
   std::vector<Tensor> slices;
   for (const Tensor& part : tensors) {
-    check(part.shape() == tensors[0].shape(), "stack: shapes differ: {} and {}", tensors[0].shape(),
-          part.shape());
+    check(part.shape() == tensors[0].shape() ||
+              split::whole_shape(part) == split::whole_shape(tensors[0]),
+          "stack: shapes differ: {} and {}", tensors[0].shape(), part.shape());
     slices.push_back(part.unsqueeze(dim));
   }
   return cat(slices, dim);
@@ -111,6 +182,7 @@ Tensor stack(const std::vector<Tensor>& tensors, std::int64_t dim) {
 Tensor index_select(const Tensor& x, std::int64_t dim, const Tensor& index) {
   dim = wrap_dim_of("index_select", dim, x);
   check(index.dim() <= 1, "index_select: the index must have one dimension, got {}", index.shape());
+  if (tagged(x, index)) return select_from_parts(x, dim, make_whole(index));
   check(x.dim() > 0 || index.numel() == 1, "index_select: a scalar takes one index, got {}",
         index.numel());
   Shape shape = x.shape();
@@ -119,8 +191,15 @@ Tensor index_select(const Tensor& x, std::int64_t dim, const Tensor& index) {
 }
 
 Tensor embedding(const Tensor& indices, const Tensor& weight) {
-  if (const auto* split = SplitLayer::of(weight)) return split->embedding(indices, weight);
   check(weight.dim() == 2, "embedding: the weight must be a matrix, got {}", weight.shape());
+  if (split::is_along(weight, 0) && split::of(weight)->cut.in_rank_order())
+    return split::look_up(indices, weight);
+  if (tagged(indices, weight)) {
+    Shape places = split::kept(indices);
+    for (std::int64_t dim = 0; dim < places.size(); ++dim) --places[dim];
+    const split::Local own("embedding", {{weight, {split::mixed, -1}}, {indices, places}});
+    return own.result(embedding(own[1], own[0]));
+  }
   Shape shape = indices.shape();
   shape.push_back(weight.size(1));
   return pick_slices("embedding", weight, 0, indices, shape);
@@ -128,7 +207,11 @@ Tensor embedding(const Tensor& indices, const Tensor& weight) {
 
 Tensor gather(const Tensor& x, std::int64_t dim, const Tensor& index) {
   dim = wrap_dim_of("gather", dim, x);
-  return pick("gather", covered("gather", x, index, dim), dim,
+  if (tagged(x, index)) {
+    const split::Local own = parts_around("gather", {x, index}, dim);
+    return own.result(gather(own[0], dim, own[1]));
+  }
+  return pick("gather", covered("gather", x, index, dim), dim, index,
               grouped(index_array("gather", index), dim), index.shape());
 }
 
@@ -137,8 +220,12 @@ Tensor scatter_add(const Tensor& x, std::int64_t dim, const Tensor& index, const
   dim = wrap_dim_of(name, dim, x);
   check(x.dtype() == source.dtype(), "scatter_add: dtypes differ: {} and {}", x.dtype(),
         source.dtype());
+  if (tagged(x, index, source)) {
+    const split::Local own = parts_around(name, {x, index, source}, dim);
+    return own.result(scatter_add(own[0], dim, own[1], own[2]));
+  }
   const Tensor terms = covered(name, source, index, -1);
-  Op op(name, {x, terms, index});
+  PureOp op(name, {x, terms, index});
   op.save({index});
   const Tensor out = x.to(compute_type(x.dtype())).clone();
   const Array corner = array_of(covered(name, out, index, dim));

@@ -3,12 +3,12 @@
 #include <limits>
 
 #include "shardgrad/autograd/ops/support.h"
+#include "shardgrad/autograd/split/rules.h"
 
 namespace shardgrad {
 
 using namespace detail;
 using autograd::Backward;
-using autograd::Op;
 
 namespace {
 
@@ -17,8 +17,12 @@ Tensor softmax_along(const char* name, const Tensor& x, std::int64_t dim, bool l
   if (wrap_dim_of(name, dim, x) < x.dim() - 1) {
     return softmax_along(name, x.transpose(dim, -1), -1, log).transpose(dim, -1).clone();
   }
+  if (tagged(x))
+    return split::normalised(name, {x}, x.dim() - 1, [&](const std::vector<Tensor>& own) {
+      return softmax_along(name, own[0], -1, log);
+    });
   const Array out(x.shape(), widened(x), x.device());
-  Op op(name, {x});
+  PureOp op(name, {x});
   kernels::launch(x.device(), kernels::Softmax{as_rows(array_of(x)), as_rows(out), log});
   op.save({wrap(out)});
   return op.finish(wrap(out), [log](Backward& back) {
@@ -34,9 +38,19 @@ Tensor normalise(const char* name, const Tensor& x, const Shape& normalized, con
                  const Tensor& bias, double eps, bool centred, NormOutput output) {
   check_floating(name, x);
   const std::int64_t trailing = normalized.size();
+  const auto ends_right = [&](const Shape& shape) {
+    return Shape(shape.end() - trailing, shape.end()) == normalized;
+  };
   check(trailing > 0 && trailing <= x.dim() &&
-            Shape(x.shape().end() - trailing, x.shape().end()) == normalized,
+            (ends_right(x.shape()) || ends_right(split::whole_shape(x))),
         "{}: input {} does not end in {}", name, x.shape(), normalized);
+  if (tagged(x, weight, bias)) {
+    return split::normalised(
+        name, {x, weight, bias}, x.dim() - trailing, [&](const std::vector<Tensor>& own) {
+          const Shape sizes(own[0].shape().end() - trailing, own[0].shape().end());
+          return normalise(name, own[0], sizes, own[1], own[2], eps, centred, output);
+        });
+  }
   for (const Tensor& affine : {weight, bias}) {
     if (!affine.defined()) continue;
     check_floating(name, affine);
@@ -44,7 +58,7 @@ Tensor normalise(const char* name, const Tensor& x, const Shape& normalized, con
           normalized, affine.shape());
   }
   const Array out(x.shape(), output == NormOutput::wide ? widened(x) : lowered(x), x.device());
-  Op op(name, {x, weight, bias});
+  PureOp op(name, {x, weight, bias});
   const Array rows = as_rows(array_of(x), trailing);
   const Array scale = kernels::contiguous(optional_array(weight));
   const Array stats({rows.size(0), 2}, compute_type(x.dtype()), x.device());

@@ -1,7 +1,7 @@
 #include "shardgrad/autograd/ops/products.h"
 
 #include "shardgrad/autograd/ops/support.h"
-#include "shardgrad/autograd/split_layer.h"
+#include "shardgrad/autograd/split/rules.h"
 
 namespace shardgrad {
 
@@ -46,7 +46,7 @@ Tensor product(const char* name, const Tensor& a, const Tensor& b, const Tensor&
   Shape shape = a.shape();
   shape[-1] = b.size(transposed ? -2 : -1);
 
-  autograd::Op op(name, {a, b, bias});
+  PureOp op(name, {a, b, bias});
   const Array left = folded(kernels::cast(array_of(a), dtype), batched);
   const Array right = kernels::cast(array_of(b), dtype);
   const Array out(shape, dtype, a.device());
@@ -95,6 +95,7 @@ Tensor product(const char* name, const Tensor& a, const Tensor& b, const Tensor&
 Tensor matmul(const Tensor& a, const Tensor& b) {
   check(a.dim() >= 1 && b.dim() >= 1, "matmul: needs at least one dimension: {} and {}", a.shape(),
         b.shape());
+  if (tagged(a, b)) return split::matmul(a, b);
   check(a.size(-1) == b.size(b.dim() == 1 ? 0 : -2), "matmul: inner dimensions differ: {} and {}",
         a.shape(), b.shape());
   if (b.dim() == 1) {
@@ -119,7 +120,7 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
 }
 
 Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias, Activation activation) {
-  if (const auto* split = SplitLayer::of(weight)) return split->linear(x, weight, bias, activation);
+  if (tagged(x, weight, bias)) return split::linear_as_layer(x, weight, bias, activation);
   if (activation == Activation::gelu_tanh) check_floating("linear", x);
   check(weight.dim() == 2, "linear: the weight must be a matrix, got {}", weight.shape());
   check(x.dim() >= 1 && x.size(-1) == weight.size(1),

@@ -4,6 +4,7 @@
 #include "shardgrad/autograd/ops/indexing.h"
 #include "shardgrad/autograd/ops/reductions.h"
 #include "shardgrad/autograd/ops/support.h"
+#include "shardgrad/autograd/split/rules.h"
 #include "shardgrad/core/random.h"
 
 namespace shardgrad {
@@ -14,23 +15,34 @@ using kernels::Distribution;
 namespace {
 
 Tensor draw(Distribution distribution, double a, double b, const Shape& shape,
-            TensorOptions options) {
+            TensorOptions options, const Tensor& meets = {}) {
   Tensor result = empty(shape, options);
-  kernels::launch(
-      options.device,
-      kernels::Random{distribution, a, b, Generator::current().draw(shape), array_of(result)});
+  kernels::launch(options.device,
+                  kernels::Random{distribution, a, b, numbers_for(shape, meets), array_of(result)});
+  impl_of(result).source = Source::drawn;
   return result;
 }
 
-/// Features that tensor parallelism has split get their part of the whole mask.
-Tensor draw_kept(const Tensor& x, double probability) {
-  const auto [part, parts, features] = Generator::current().split;
-  const bool is_part = parts > 1 && x.dim() > 0 && x.size(-1) == features;
-  Shape shape = x.shape();
-  if (is_part) shape[-1] *= parts;
-  const Tensor keep = draw(Distribution::bernoulli, probability, 0, shape,
-                           {.dtype = boolean, .device = x.device()});
-  return is_part ? keep.slice(-1, part * features, (part + 1) * features).clone() : keep;
+/// A split tensor gets its part of the numbers that the whole would get.
+Tensor part_for(const Tensor& x, const Tensor& whole) {
+  const Tag* tag = split::of(x);
+  return tag == nullptr
+             ? whole
+             : split::with_tag(split::own_places(whole, tag->dim, *tag).clone(), impl_of(x).tag);
+}
+
+Tensor draw_reals(const char* op, Distribution distribution, const Shape& shape,
+                  TensorOptions options, const Tensor& meets = {}) {
+  Tensor result = draw(distribution, 0, 1, shape, options, meets);
+  check_floating(op, result);
+  if (distribution == Distribution::uniform && element_size(result.dtype()) == 2)
+    result.detach().clamp_({}, result.dtype() == bfloat16 ? 1 - 0x1p-8 : 1 - 0x1p-11);  // not 1
+  return result;
+}
+
+Tensor draw_like(const char* op, Distribution distribution, const Tensor& x) {
+  return part_for(x, draw_reals(op, distribution, split::whole_shape(x),
+                                {.dtype = x.dtype(), .device = x.device()}, x));
 }
 
 Tensor scale_kept(const Tensor& x, const Tensor& keep, double scale) {
@@ -39,24 +51,36 @@ Tensor scale_kept(const Tensor& x, const Tensor& keep, double scale) {
   return wrap(out);
 }
 
+Tensor apply_dropout(const Tensor& x, const Tensor& keep, double scale) {
+  PureOp op("dropout", {x});
+  op.save({keep});
+  return op.finish(scale_kept(x, keep, scale), [scale](autograd::Backward& back) {
+    back.add_grad(0, scale_kept(back.grad(), back.saved(0), scale));
+  });
+}
+
 }  // namespace
+
+RandomKey detail::numbers_for(const Shape& shape, const Tensor& meets) {
+  if (!meets.defined()) return Generator::current().draw(shape);
+  held_array(
+      meets);  // a pipeline stage's numbers go on from the stage before, once it uses its input
+  const Source source = source_of(impl_of(meets));
+  if (source != Source::samples && source != Source::parameters)
+    return Generator::current().draw(shape);
+  return Generator::current().draw(shape, source == Source::samples);
+}
 
 void manual_seed(std::uint64_t seed) { Generator::current().reseed(seed); }
 
 Tensor rand(const Shape& shape, TensorOptions options) {
-  Tensor result = draw(Distribution::uniform, 0, 1, shape, options);
-  check_floating("rand", result);
-  if (element_size(result.dtype()) == 2) {  // rounding must not reach 1
-    result.detach().clamp_({}, result.dtype() == bfloat16 ? 1 - 0x1p-8 : 1 - 0x1p-11);
-  }
-  return result;
+  return draw_reals("rand", Distribution::uniform, shape, options);
 }
-
 Tensor randn(const Shape& shape, TensorOptions options) {
-  Tensor result = draw(Distribution::normal, 0, 1, shape, options);
-  check_floating("randn", result);
-  return result;
+  return draw_reals("randn", Distribution::normal, shape, options);
 }
+Tensor ops::rand_like(const Tensor& x) { return draw_like("rand_like", Distribution::uniform, x); }
+Tensor ops::randn_like(const Tensor& x) { return draw_like("randn_like", Distribution::normal, x); }
 
 Tensor randint(std::int64_t low, std::int64_t high, const Shape& shape, TensorOptions options) {
   const auto from = static_cast<double>(low);
@@ -71,6 +95,8 @@ Tensor randint(std::int64_t low, std::int64_t high, const Shape& shape, TensorOp
 }
 
 Tensor multinomial(const Tensor& weights, std::int64_t num_samples, bool replacement) {
+  if (tagged(weights))
+    return multinomial(split::untagged(make_whole(weights)), num_samples, replacement);
   const NoGrad no_grad;
   check_floating("multinomial", weights);
   check(weights.dim() == 1 || weights.dim() == 2,
@@ -106,12 +132,12 @@ Tensor dropout(const Tensor& x, double p, bool training) {
   check(p >= 0 && p <= 1, "dropout: the probability must be between 0 and 1, got {}", p);
   if (!training || p == 0) return x;
   check_floating("dropout", x);
-  autograd::Op op("dropout", {x});
-  const Tensor keep = draw_kept(x, 1 - p);
+  const Tensor keep = part_for(x, draw(Distribution::bernoulli, 1 - p, 0, split::whole_shape(x),
+                                       {.dtype = boolean, .device = x.device()}, x));
   const double scale = p == 1 ? 0 : 1 / (1 - p);
-  op.save({keep});
-  return op.finish(scale_kept(x, keep, scale), [scale](autograd::Backward& back) {
-    back.add_grad(0, scale_kept(back.grad(), back.saved(0), scale));
+  if (!tagged(x)) return apply_dropout(x, keep, scale);
+  return split::elementwise("dropout", x, [&](const Tensor& own) {
+    return apply_dropout(own, split::untagged(keep), scale);
   });
 }
 

@@ -18,4 +18,13 @@ Tensor randint(std::int64_t low, std::int64_t high, const Shape& shape, TensorOp
 Tensor multinomial(const Tensor& weights, std::int64_t num_samples, bool replacement = false);
 Tensor dropout(const Tensor& x, double p = 0.5, bool training = true);
 
+namespace ops {
+
+/// In the shape, dtype and device of `x`. If that is split, so is the result.
+Tensor rand_like(const Tensor& x);
+Tensor randn_like(const Tensor& x);
+
+}  // namespace ops
+using namespace ops;
+
 }  // namespace shardgrad

@@ -7,6 +7,23 @@
 // Argument rules that several ops share.
 namespace shardgrad::detail {
 
+/// An op whose backward never writes to the gradient that it gets, which saves a copy. Its inputs
+/// have no tags: the rules of split/rules.h come first.
+class [[nodiscard]] PureOp : public autograd::Op {
+ public:
+  PureOp(std::string_view name, std::span<const Tensor> inputs) : Op(name, inputs) {
+    Access::make_pure(*this);
+  }
+  PureOp(std::string_view name, std::initializer_list<Tensor> inputs)
+      : PureOp(name, std::span(inputs.begin(), inputs.size())) {}
+};
+
+/// For a result whose copies of a parameter may each belong to another sample.
+inline Tensor maybe_per_sample(Tensor x) {
+  if (source_of(impl_of(x)) == Source::parameters) impl_of(x).source = Source::other;
+  return x;
+}
+
 /// PyTorch's promotion: tensors with dimensions outrank those without, which outrank numbers,
 /// unless the lower rank brings a higher kind (bool, integer, floating).
 DType result_type(std::initializer_list<const Operand*> operands);
@@ -18,6 +35,10 @@ bool same_or_lower_kind(DType from, DType to);
 DType lowered(const Tensor& tensor);
 /// Under autocast, float32 for a 16-bit tensor; otherwise its own dtype.
 DType widened(const Tensor& tensor);
+
+/// The next random numbers, for an array of `shape` that is about to meet a tensor, if that is
+/// known.
+RandomKey numbers_for(const Shape& shape, const Tensor& meets);
 
 void check_floating(const char* op, const Tensor& tensor);
 /// Refuses a number that an integer type cannot hold.

@@ -2,12 +2,12 @@
 #include <numeric>
 
 #include "shardgrad/autograd/ops/support.h"
+#include "shardgrad/autograd/split/rules.h"
 
 namespace shardgrad {
 
 using namespace detail;
 using autograd::Backward;
-using autograd::Op;
 
 namespace {
 
@@ -22,7 +22,7 @@ Tensor view_of(const Tensor& source, Array array) {
 
 /// A view of all the elements in the same order.
 Tensor reshaped(const char* name, const Tensor& x, const Shape& shape) {
-  Op op(name, {x});
+  PureOp op(name, {x});
   return op.finish(view_of(x, array_of(x).view(shape)), [shape = x.shape()](Backward& back) {
     back.add_grad(0, back.grad().reshape(shape));
   });
@@ -42,7 +42,7 @@ Array rejoined(Backward& back, std::size_t count, const Shape& shape, const Shap
 template <class Cut>
 std::vector<Tensor> parts(const char* name, const Tensor& x, std::size_t count, bool cover_all,
                           const Cut& cut) {
-  Op op(name, {x});
+  PureOp op(name, {x});
   std::vector<Tensor> views;
   views.reserve(count);
   for (std::size_t i = 0; i < count; ++i) views.push_back(view_of(x, cut(array_of(x), i)));
@@ -58,24 +58,58 @@ std::vector<Tensor> parts(const char* name, const Tensor& x, std::size_t count, 
 }
 
 Tensor copied(const char* name, const Tensor& x, DType dtype, Device device) {
-  Op op(name, {x});
+  if (tagged(x))
+    return split::moved(name, x, split::kept(x),
+                        [&](const Tensor& own) { return copied(name, own, dtype, device); });
+  PureOp op(name, {x});
   const Array out(x.shape(), dtype, device);
   kernels::copy(array_of(x), out);
   return op.finish(wrap(out), [](Backward& back) { back.add_grad(0, back.grad()); });
 }
 
+/// For an op that makes `count` views of a tensor with a tag, and leaves a split dimension alone.
+template <class Views>
+std::vector<Tensor> views_of_parts(const char* name, const Tensor& x, const Shape& fates,
+                                   const Views& make) {
+  const split::Local own(name, {{x, fates}});
+  std::vector<Tensor> views = make(own[0]);
+  for (Tensor& view : views) view = own.result(view);
+  return views;
+}
+
+/// Every `step`th position of the split dimension, which is every such one of each rank's part.
+Tensor alternate_parts(const Tensor& x, std::int64_t start, std::int64_t end, std::int64_t step) {
+  const Tag& tag = *split::of(x);
+  const std::optional<Cut> cut = tag.cut.scaled(1, step);
+  const bool to_the_end = end >= tag.cut.size() || (step > 1 && end == x.size(tag.dim));
+  if (!cut || start < 0 || start >= step || !to_the_end)
+    split::refuse("slice", x, "pick positions of a split dimension");
+  return split::with_split(split::untagged(x).slice(tag.dim, start, end, step), tag.group, tag.dim,
+                           *cut);
+}
+
 }  // namespace
 
-Tensor Tensor::detach() const { return wrap(array_of(*this)); }
+Tensor Tensor::detach() const {
+  Tensor detached = wrap(held_array(*this));
+  impl_of(detached).source = source_of(impl_of(*this));
+  if (const auto& tag = impl_of(*this).tag) {
+    tag->term.defined() ? split::with_term(detached, tag->group, tag->term.detach())
+                        : split::with_tag(detached, tag);
+  }
+  return detached;
+}
 
 Tensor Tensor::view(const Shape& shape) const {
+  if (tagged(*this)) return split::reshaped("view", *this, shape, &Tensor::view);
   return reshaped("view", *this, infer_size("view", shape, numel()));
 }
 
 Tensor Tensor::reshape(const Shape& shape) const {
+  if (tagged(*this)) return split::reshaped("reshape", *this, shape, &Tensor::reshape);
   const Shape resolved = infer_size("reshape", shape, numel());
   if (array_of(*this).try_view(resolved)) return reshaped("reshape", *this, resolved);
-  Op op("reshape", {*this});
+  PureOp op("reshape", {*this});
   return op.finish(
       wrap(kernels::reshape(array_of(*this), resolved)),
       [shape = this->shape()](Backward& back) { back.add_grad(0, back.grad().reshape(shape)); });
@@ -90,29 +124,55 @@ Tensor Tensor::flatten(std::int64_t start_dim, std::int64_t end_dim) const {
     flat[d - 1] *= flat[d];
     flat.erase(d);
   }
-  return reshape(flat);
+  const Tag* tag = split::of(*this);
+  if (tag == nullptr) return reshape(flat);
+  if (split::whole_shape(*this).numel() == 0) return make_whole(*this).flatten(first, last);
+  const std::int64_t merged = std::clamp(tag->dim, first, last) - first;
+  return split::reshaped_into("flatten", *this, flat, tag->dim - merged, &Tensor::reshape);
 }
 
 Tensor Tensor::squeeze(const Dims& dims) const {
   std::array<bool, Shape::max_dims> listed{};
   for (const std::int64_t d : dims) listed.at(wrap_dim_of("squeeze", d, *this)) = true;
-  Shape kept;
-  for (std::int64_t d = 0; d < dim(); ++d) {
-    if (size(d) != 1 || !(dims.empty() || listed.at(d))) kept.push_back(size(d));
-  }
-  return reshaped("squeeze", *this, kept);
+  const Shape whole = split::whole_shape(*this);
+  const auto goes = [&](std::int64_t d) { return whole[d] == 1 && (dims.empty() || listed.at(d)); };
+  const auto squeezed = [&](const Tensor& x) {
+    Shape kept;
+    for (std::int64_t d = 0; d < dim(); ++d) {
+      if (!goes(d)) kept.push_back(x.size(d));
+    }
+    return reshaped("squeeze", x, kept);
+  };
+  if (!tagged(*this)) return squeezed(*this);
+  Shape fates = whole;
+  for (std::int64_t d = dim() - 1, place = 0; d >= 0; --d)
+    fates[d] = goes(d) ? split::mixed : --place;
+  return split::moved("squeeze", *this, fates, squeezed);
 }
 
 Tensor Tensor::unsqueeze(std::int64_t dim) const {
+  dim = wrap_dim("unsqueeze", dim, this->dim() + 1);
+  if (tagged(*this)) {
+    Shape fates = split::kept(*this);
+    for (std::int64_t before = 0; before < dim; ++before) --fates[before];
+    return split::moved("unsqueeze", *this, fates,
+                        [&](const Tensor& own) { return own.unsqueeze(dim); });
+  }
   Shape longer = shape();
-  longer.insert(wrap_dim("unsqueeze", dim, this->dim() + 1), 1);
+  longer.insert(dim, 1);
   return reshaped("unsqueeze", *this, longer);
 }
 
 Tensor Tensor::transpose(std::int64_t dim0, std::int64_t dim1) const {
   const std::int64_t a = wrap_dim_of("transpose", dim0, *this);
   const std::int64_t b = wrap_dim_of("transpose", dim1, *this);
-  Op op("transpose", {*this});
+  if (tagged(*this)) {
+    Shape fates = split::kept(*this);
+    if (a != b) std::swap(fates[a], fates[b]);
+    return split::moved("transpose", *this, fates,
+                        [&](const Tensor& own) { return own.transpose(a, b); });
+  }
+  PureOp op("transpose", {*this});
   return op.finish(view_of(*this, a == b ? array_of(*this) : array_of(*this).transpose(a, b)),
                    [=](Backward& back) { back.add_grad(0, back.grad().transpose(a, b)); });
 }
@@ -127,28 +187,48 @@ Tensor Tensor::permute(const Shape& dims) const {
     valid = std::count(order.begin(), order.begin() + d, order[d]) == 0;
   }
   check(valid, "permute: {} is not an order of the dimensions of {}", dims, shape());
-  Op op("permute", {*this});
+  if (tagged(*this)) {
+    Shape fates;
+    for (const std::int64_t place : inverse) fates.push_back(place - dim());
+    return split::moved("permute", *this, fates,
+                        [&](const Tensor& own) { return own.permute(dims); });
+  }
+  PureOp op("permute", {*this});
   return op.finish(view_of(*this, array_of(*this).permute(order)),
                    [inverse](Backward& back) { back.add_grad(0, back.grad().permute(inverse)); });
 }
 
 Tensor Tensor::expand(const Shape& shape) const {
   Shape resolved = shape;
+  if (const Tag* tag = split::of(*this); tag != nullptr && dim() <= shape.size()) {
+    if (tag->cut.size() == 1) return make_whole(*this).expand(shape);
+    std::int64_t& size = resolved[tag->dim - dim()];
+    if (size == tag->cut.size()) size = -1;
+    if (size != -1 && size != this->size(tag->dim))
+      split::refuse("expand", *this, "expand a split dimension");
+  }
+  if (tagged(*this))
+    return split::moved("expand", *this, split::kept(*this),
+                        [&](const Tensor& own) { return own.expand(resolved); });
   for (std::int64_t d = -std::min(dim(), shape.size()); d < 0; ++d) {
     if (shape[d] == -1) resolved[d] = size(d);
   }
   check_sizes("expand", resolved);
   check(broadcasts_to(this->shape(), resolved), "expand: shape {} does not broadcast to {}",
         this->shape(), shape);
-  Op op("expand", {*this});
-  return op.finish(view_of(*this, array_of(*this).expand(resolved)),
-                   [](Backward& back) { back.add_grad(0, back.grad()); });
+  PureOp op("expand", {*this});
+  return maybe_per_sample(op.finish(view_of(*this, array_of(*this).expand(resolved)),
+                                    [](Backward& back) { back.add_grad(0, back.grad()); }));
 }
 
 Tensor Tensor::slice(std::int64_t dim, std::int64_t start, std::int64_t end,
                      std::int64_t step) const {
   dim = wrap_dim("slice", dim, this->dim());
   check(step > 0, "slice: the step must be positive, got {}", step);
+  if (split::is_along(*this, dim)) return alternate_parts(*this, start, end, step);
+  if (tagged(*this))
+    return split::moved("slice", *this, split::kept(*this),
+                        [&](const Tensor& own) { return own.slice(dim, start, end, step); });
   const auto bound = [n = size(dim)](std::int64_t i) {
     return std::clamp<std::int64_t>(i < 0 ? i + n : i, 0, n);
   };
@@ -161,6 +241,9 @@ Tensor Tensor::slice(std::int64_t dim, std::int64_t start, std::int64_t end,
 
 Tensor Tensor::select(std::int64_t dim, std::int64_t index) const {
   dim = wrap_dim("select", dim, this->dim());
+  if (tagged(*this))
+    return split::moved("select", *this, split::without(*this, dim, split::indexed),
+                        [&](const Tensor& own) { return own.select(dim, index); });
   check(index >= -size(dim) && index < size(dim), "select: index {} is out of range for size {}",
         index, size(dim));
   if (index < 0) index += size(dim);
@@ -171,6 +254,10 @@ Tensor Tensor::select(std::int64_t dim, std::int64_t index) const {
 std::vector<Tensor> Tensor::split_with_sizes(const std::vector<std::int64_t>& sizes,
                                              std::int64_t dim) const {
   dim = wrap_dim("split", dim, this->dim());
+  if (split::is_along(*this, dim)) return split::strips("split", *this, sizes);
+  if (tagged(*this))
+    return views_of_parts("split", *this, split::kept(*this),
+                          [&](const Tensor& own) { return own.split_with_sizes(sizes, dim); });
   std::vector<std::int64_t> starts{0};
   for (const std::int64_t length : sizes) {
     check(length >= 0 && length <= size(dim), "split: a part of size {} does not fit in {}", length,
@@ -185,7 +272,12 @@ std::vector<Tensor> Tensor::split_with_sizes(const std::vector<std::int64_t>& si
 }
 
 std::vector<Tensor> Tensor::split(std::int64_t size, std::int64_t dim) const {
-  const std::int64_t total = this->size(wrap_dim("split", dim, this->dim()));
+  dim = wrap_dim("split", dim, this->dim());
+  std::int64_t total = this->size(dim);
+  if (split::is_along(*this, dim)) {  // `size` is taken for that of the whole, if it can be
+    const Cut& cut = split::of(*this)->cut;
+    if (cut.repeats() == 1 || size % (cut.size() / cut.repeats()) == 0) total = cut.size();
+  }
   check(size > 0 || (size == 0 && total == 0), "split: the size must be positive, got {}", size);
   std::vector<std::int64_t> sizes(total == 0 ? 0 : (total - 1) / size, size);
   sizes.push_back(total - std::ssize(sizes) * size);
@@ -194,13 +286,19 @@ std::vector<Tensor> Tensor::split(std::int64_t size, std::int64_t dim) const {
 
 std::vector<Tensor> Tensor::chunk(std::int64_t chunks, std::int64_t dim) const {
   check(chunks > 0, "chunk: the number of chunks must be positive, got {}", chunks);
-  const std::int64_t total = size(wrap_dim("chunk", dim, this->dim()));
+  dim = wrap_dim("chunk", dim, this->dim());
+  const std::int64_t total = split::whole_shape(*this)[dim];
+  if (split::is_along(*this, dim) && split::of(*this)->cut.repeats() % chunks != 0)
+    split::refuse("chunk", *this, "cut across the ranks' parts (use a layer for each piece)");
   return total == 0 ? split_with_sizes(std::vector<std::int64_t>(chunks, 0), dim)
                     : split((total - 1) / chunks + 1, dim);
 }
 
 std::vector<Tensor> Tensor::unbind(std::int64_t dim) const {
   dim = wrap_dim("unbind", dim, this->dim());
+  if (tagged(*this))
+    return views_of_parts("unbind", *this, split::without(*this, dim, split::indexed),
+                          [&](const Tensor& own) { return own.unbind(dim); });
   return parts("unbind", *this, size(dim), true, [=](const Array& array, std::size_t i) {
     return array.select(dim, static_cast<std::int64_t>(i));
   });

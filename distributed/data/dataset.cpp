@@ -6,6 +6,7 @@
 #include "shardgrad/autograd/ops/creation.h"
 #include "shardgrad/autograd/ops/indexing.h"
 #include "shardgrad/core/check.h"
+#include "shardgrad/core/random.h"
 
 namespace shardgrad::dist {
 
@@ -26,6 +27,21 @@ Dataset::Dataset(const Tensor& inputs, const Tensor& targets)
     return std::pair(index_select(x, 0, rows.to(x.device())),
                      index_select(y, 0, rows.to(y.device())));
   };
+}
+
+Dataset Dataset::per_sample(std::int64_t size,
+                            std::function<std::pair<Tensor, Tensor>(std::int64_t)> fetch) {
+  return {size, [fetch = std::move(fetch)](const std::vector<std::int64_t>& indices) {
+            std::vector<Tensor> inputs;
+            std::vector<Tensor> targets;
+            for (const std::int64_t index : indices) {
+              const detail::SampleScope numbers(index);
+              const auto [input, target] = fetch(index);
+              inputs.push_back(input);
+              targets.push_back(target);
+            }
+            return std::pair(stack(inputs), stack(targets));
+          }};
 }
 
 std::pair<Tensor, Tensor> Dataset::get(const std::vector<std::int64_t>& indices) const {

@@ -20,6 +20,11 @@ class Dataset {
   /// Sample i is `inputs[i]` and `targets[i]`. Tensors from `from_file` stay on disk.
   Dataset(const Tensor& inputs, const Tensor& targets);
 
+  /// `fetch` returns one sample's input and target, without a dimension of samples. In a loader,
+  /// the random numbers that it draws depend on the step and the index, and so not on the layout.
+  static Dataset per_sample(std::int64_t size,
+                            std::function<std::pair<Tensor, Tensor>(std::int64_t index)> fetch);
+
   std::int64_t size() const { return size_; }
   std::pair<Tensor, Tensor> get(const std::vector<std::int64_t>& indices) const;
 

@@ -1,9 +1,11 @@
 #include "shardgrad/distributed/data/loader.h"
 
+#include <atomic>
 #include <deque>
 #include <future>
 
 #include "shardgrad/autograd/ops/creation.h"
+#include "shardgrad/autograd/tensor_impl.h"
 #include "shardgrad/core/random.h"
 #include "shardgrad/core/scoped.h"
 #include "shardgrad/distributed/data/balancer.h"
@@ -15,6 +17,18 @@ namespace shardgrad {
 namespace detail {
 
 using dist::Batch;
+
+namespace {
+
+/// Marks a tensor, so that dropout knows that what is computed from it differs between samples.
+Tensor as_samples(const Tensor& fetched, std::optional<Device> device) {
+  Tensor samples = device ? fetched.to(*device) : fetched;
+  if (!samples.requires_grad()) samples = samples.detach();  // the dataset may share its own
+  impl_of(samples).source = Source::samples;
+  return samples;
+}
+
+}  // namespace
 
 class LoaderState {
  public:
@@ -45,6 +59,8 @@ class LoaderState {
   int ranks;
   Position next_loop;
   Position reached;
+  /// How many earlier loaders went over the same seed and epoch; known from the first loop on.
+  std::optional<std::int64_t> pass;
   std::deque<Stream> workers;  // last, so that they stop first
 };
 
@@ -61,6 +77,15 @@ class Epoch {
     loader_->next_loop = {position_.epoch + 1};
     if (loader_->options.balance)
       measuring_.emplace(Waiting::of_this_rank().in_step_with_gpu, true);
+    const auto& passes = LoopHistory::current().passes;
+    if (!loader_->pass) loader_->pass = passes.contains(key_) ? passes.at(key_) : 0;
+  }
+  Epoch(const Epoch&) = delete;
+  Epoch& operator=(const Epoch&) = delete;
+  ~Epoch() {
+    LoopHistory& history = LoopHistory::current();
+    if (history.draws_in_batches != draws_before_ || *fetch_drew_)
+      history.passes[key_] = std::max(history.passes[key_], *loader_->pass + 1);
   }
 
   bool ended() const { return position_.sample >= loader_->length(); }
@@ -99,20 +124,25 @@ class Epoch {
     Batch batch;
     batch.weight = dist::GlobalCount{total, loader_->ranks}.weight(share.count);
     batch.samples = share.count;
-    batch.step_ = derive_key(derive_key(options.seed, position_.epoch), requested_);
+    const std::int64_t pass = *loader_->pass;
+    batch.step_ = derive_key(pass == 0 ? key_ : derive_key(~key_, pass), requested_);
     batch.first_sample_ = share.or_filler().first;
     // A dataset that augments its samples draws by their positions too, apart from the model.
     Generator generator;
     generator.counters = Generator::current().counters;
     generator.enter_batch(BatchPosition{~batch.step_, batch.first_sample_, std::ssize(indices)});
+    generator.batch.fetching = true;
 
     const auto fetch = std::make_shared<std::packaged_task<Batch()>>(
-        [batch, indices, generator, &dataset = loader_->dataset, device = options.device] {
+        [batch, indices, generator, &dataset = loader_->dataset, device = options.device,
+         drew = fetch_drew_] {
           const Scoped numbers(Generator::current(), generator);
+          const std::uint64_t draws_before = LoopHistory::current().draws_in_batches;
           Batch filled = batch;
           std::tie(filled.inputs, filled.targets) = dataset.get(indices);
-          if (device) filled.inputs = filled.inputs.to(*device);
-          if (device) filled.targets = filled.targets.to(*device);
+          if (LoopHistory::current().draws_in_batches != draws_before) *drew = true;
+          filled.inputs = as_samples(filled.inputs, device);
+          filled.targets = as_samples(filled.targets, device);
           return filled;
         });
     waiting_.emplace_back(fetch->get_future());
@@ -131,6 +161,9 @@ class Epoch {
   dist::DistributedSampler sampler_;
   LoaderState::Position position_;
   std::int64_t requested_;
+  std::uint64_t key_ = derive_key(loader_->options.seed, position_.epoch);
+  std::uint64_t draws_before_ = LoopHistory::current().draws_in_batches;
+  std::shared_ptr<std::atomic<bool>> fetch_drew_ = std::make_shared<std::atomic<bool>>();
   std::deque<std::shared_future<Batch>> waiting_;
   std::optional<Batch> current_;
   Scoped<Generator::Batch> outer_random_scope_{Generator::current().batch, {}};
@@ -192,10 +225,12 @@ void DataLoader::set_epoch(std::int64_t epoch) {
 }
 
 StateDict DataLoader::state_dict() const {
-  return {{"epoch", tensor(state_->reached.epoch)},
-          {"sample", tensor(state_->reached.sample)},
-          {"dataset_size", tensor(state_->dataset.size())},
-          {"seed", tensor(static_cast<std::int64_t>(state_->options.seed))}};
+  StateDict state{{"epoch", tensor(state_->reached.epoch)},
+                  {"sample", tensor(state_->reached.sample)},
+                  {"dataset_size", tensor(state_->dataset.size())},
+                  {"seed", tensor(static_cast<std::int64_t>(state_->options.seed))}};
+  if (state_->pass > 0) state["pass"] = tensor(*state_->pass);
+  return state;
 }
 
 void DataLoader::load_state_dict(const StateDict& state) {
@@ -204,6 +239,7 @@ void DataLoader::load_state_dict(const StateDict& state) {
                                                reader.take_count("sample")};
   const std::int64_t samples = reader.take_count("dataset_size");
   const auto seed = static_cast<std::uint64_t>(reader.take("seed").item<std::int64_t>());
+  const std::int64_t pass = state.contains("pass") ? reader.take_count("pass") : 0;
   reader.finish();
   check(samples == state_->dataset.size(),
         "load_state_dict: the loader's position is in {} samples, but the dataset has {}", samples,
@@ -212,6 +248,7 @@ void DataLoader::load_state_dict(const StateDict& state) {
         "load_state_dict: the loader's position is for seed {}, not {}", seed,
         state_->options.seed);
   state_->reached = state_->next_loop = position;
+  state_->pass = pass;
 }
 
 const Batch& DataLoader::Iterator::operator*() { return epoch_->current(); }

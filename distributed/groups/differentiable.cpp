@@ -2,7 +2,8 @@
 
 #include "shardgrad/autograd/ops/creation.h"
 #include "shardgrad/autograd/ops/indexing.h"
-#include "shardgrad/autograd/tensor_impl.h"
+#include "shardgrad/autograd/split/tag.h"
+#include "shardgrad/distributed/groups/communicator.h"
 
 namespace shardgrad::dist {
 namespace {
@@ -10,15 +11,32 @@ namespace {
 using autograd::Backward;
 using autograd::Op;
 using detail::check;
+namespace split = detail::split;
 
 /// Every function here is linear, so its backward is another one, applied to the gradient.
 using Linear = std::function<Tensor(const Tensor&)>;
 
-Tensor record(const char* name, const Tensor& x, const Linear& forward, Linear backward) {
-  Op op(name, {x});
-  return op.finish(forward(x), [backward = std::move(backward)](Backward& back) {
-    back.add_grad(0, backward(back.grad()));
+/// Whether the ranks' gradients are added up in backward.
+enum class Gradients : std::uint8_t { kept, summed };
+
+const std::vector<int>& members_of(const ProcessGroup& group) {
+  return detail::Communicator::of(group)->members();
+}
+
+Tensor record(const char* name, const Tensor& x, const ProcessGroup& group, const Linear& forward,
+              Linear backward, Gradients gradients) {
+  const Tensor own = split::hand_over(x, members_of(group));
+  Op op(name, {own});
+  Tensor result = op.finish(forward(own), [=, backward = std::move(backward)](Backward& back) {
+    back.add_grad(0, backward(gradients == Gradients::summed
+                                  ? split::hand_over(back.grad(), members_of(group))
+                                  : split::untagged(back.grad())));
   });
+  if (gradients == Gradients::summed) split::note_sum_by_hand(result, members_of(group));
+  if (!split::stays_split(x, members_of(group))) return result;
+  const detail::Tag& tag = *split::of(x);
+  if (result.size(tag.dim) != x.size(tag.dim)) split::refuse(name, x, "divide a dimension twice");
+  return split::with_split(result.clone(), tag.group, tag.dim, tag.cut);
 }
 
 Tensor unchanged(const Tensor& x) { return x; }
@@ -73,31 +91,37 @@ Tensor fetch(const Shape& shape, TensorOptions options, int source, const Proces
 }  // namespace
 
 Tensor all_reduce(const Tensor& x, const ProcessGroup& group) {
-  return record("all_reduce", x, summed(group), summed(group));
+  return record("all_reduce", x, group, summed(group), summed(group), Gradients::summed);
 }
 
 Tensor all_gather(const Tensor& x, const ProcessGroup& group, std::int64_t dim) {
-  return record("all_gather", x, gathered(group, dim), scattered(group, dim));
+  return record("all_gather", x, group, gathered(group, dim), scattered(group, dim),
+                Gradients::summed);
 }
 
 Tensor reduce_scatter(const Tensor& x, const ProcessGroup& group, std::int64_t dim) {
-  return record("reduce_scatter", x, scattered(group, dim), gathered(group, dim));
+  return record("reduce_scatter", x, group, scattered(group, dim), gathered(group, dim),
+                Gradients::summed);
 }
 
 Tensor enter_parallel(const Tensor& x, const ProcessGroup& group) {
-  return record("enter_parallel", x, unchanged, summed(group));
+  return record("enter_parallel", is_split(x) ? x : split::untagged(x), group, unchanged,
+                summed(group), Gradients::summed);
 }
 
 Tensor sum_parallel(const Tensor& x, const ProcessGroup& group) {
-  return record("sum_parallel", x, summed(group), unchanged);
+  return record("sum_parallel", x, group, summed(group), unchanged, Gradients::kept);
 }
 
 Tensor gather_parallel(const Tensor& x, const ProcessGroup& group, std::int64_t dim) {
-  return record("gather_parallel", x, gathered(group, dim),
-                [=](const Tensor& grad) { return grad.chunk(group.size(), dim)[group.rank()]; });
+  return record(
+      "gather_parallel", x, group, gathered(group, dim),
+      [=](const Tensor& grad) { return grad.chunk(group.size(), dim)[group.rank()]; },
+      Gradients::kept);
 }
 
 Tensor send(const Tensor& x, int destination, const ProcessGroup& group) {
+  if (detail::tagged(x)) return send(split::hand_over(x, members_of(group)), destination, group);
   Op op("send", {x});
   std::vector<std::int64_t> header{static_cast<std::int64_t>(x.dtype()), op.needs_grad(0) ? 1 : 0,
                                    x.dim()};
@@ -125,7 +149,7 @@ Tensor recv(int source, const ProcessGroup& group, Device device) {
   return op.finish(
       fetch(shape, {.dtype = static_cast<DType>(header[dtype_field]), .device = device}, source,
             group, "a tensor"),
-      [=](Backward& back) { post(back.grad(), source, group, "a gradient"); });
+      [=](Backward& back) { post(split::untagged(back.grad()), source, group, "a gradient"); });
 }
 
 }  // namespace shardgrad::dist

@@ -3,7 +3,9 @@
 #include "shardgrad/distributed/groups/process_group.h"
 
 // Communication that autograd sees. Backward communicates too, so every rank that took part must
-// run it. A copy between devices needs nothing from here: `Tensor::to` is differentiable.
+// run it. Of a split tensor these take this rank's part, and of a sum over a split dimension this
+// rank's term, and their result is an ordinary tensor. A copy between devices needs nothing from
+// here: `Tensor::to` is differentiable.
 namespace shardgrad::dist {
 
 // For ranks that each have a loss of their own. Gradients are those of the losses' sum.

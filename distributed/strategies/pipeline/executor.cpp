@@ -2,7 +2,9 @@
 
 #include "shardgrad/autograd/ops/creation.h"
 #include "shardgrad/autograd/ops/elementwise.h"
+#include "shardgrad/autograd/split.h"
 #include "shardgrad/autograd/tensor_impl.h"
+#include "shardgrad/core/random.h"
 #include "shardgrad/distributed/groups/differentiable.h"
 #include "shardgrad/distributed/strategies/pipeline/pipeline.h"
 #include "shardgrad/distributed/strategies/replicas.h"
@@ -10,6 +12,26 @@
 namespace shardgrad::dist {
 
 using detail::check;
+using detail::Generator;
+
+namespace {
+
+Tensor as_tensor(const Generator::DrawsByModule& counts) {
+  std::vector<std::int64_t> pairs;
+  for (const auto& [module, count] : counts)
+    pairs.insert(pairs.end(),
+                 {static_cast<std::int64_t>(module), static_cast<std::int64_t>(count)});
+  return from_data(pairs);
+}
+
+Generator::DrawsByModule counts_in(const Tensor& tensor) {
+  const std::vector<std::int64_t> pairs = tensor.to_vector<std::int64_t>();
+  Generator::DrawsByModule counts;
+  for (std::size_t i = 0; i < pairs.size(); i += 2) counts[pairs[i]] = pairs[i + 1];
+  return counts;
+}
+
+}  // namespace
 
 std::vector<PipelineAction> pipeline_actions(PipelineSchedule schedule, int stage, int stages,
                                              std::int64_t microbatches) {
@@ -32,8 +54,27 @@ Pipeline::Pipeline(ProcessGroup group, Device device, PipelineSchedule schedule)
       stage_{group_.rank() == 0, group_.rank() == group_.size() - 1} {}
 
 Tensor Pipeline::pass_on(const std::function<Tensor(const Tensor&)>& forward) const {
-  const Tensor output = forward(stage_.first ? Tensor() : recv(group_.rank() - 1, group_, device_));
-  return stage_.last ? output : send(output, group_.rank() + 1, group_);
+  // A module that several stages call, such as one Dropout for all blocks, must not start counting
+  // its draws anew on each. So the counts travel with the microbatch.
+  Generator& generator = Generator::current();
+  const auto earlier = std::make_shared<Generator::EarlierDraws>();
+  Tensor input;
+  if (!stage_.first) {
+    input = recv(group_.rank() - 1, group_, device_);
+    detail::impl_of(input).source = detail::Source::samples;
+    earlier->counts = counts_in(recv(group_.rank() - 1, group_));
+    detail::on_first_use(input, [earlier] { earlier->in_use = true; });
+  }
+  const detail::Scoped<std::shared_ptr<const Generator::EarlierDraws>> going_on(generator.earlier,
+                                                                                earlier);
+  Tensor output = make_whole(forward(input));
+  if (stage_.last) return output;
+  output = send(output, group_.rank() + 1, group_);
+  Generator::DrawsByModule counts = earlier->counts;
+  for (const auto& [module, count] : generator.batch.draws_by_module)
+    counts[module] = std::max(counts[module], count);
+  send(as_tensor(counts), group_.rank() + 1, group_);
+  return output;
 }
 
 void Pipeline::run(std::int64_t microbatches, const Forward& forward,

@@ -2,12 +2,11 @@
 
 #include <algorithm>
 
-#include "shardgrad/autograd/tensor_impl.h"
+#include "shardgrad/autograd/split/tag.h"
 #include "shardgrad/core/random.h"
 #include "shardgrad/distributed/data/share.h"
 #include "shardgrad/distributed/groups/communicator.h"
 #include "shardgrad/distributed/strategies/replicas.h"
-#include "shardgrad/distributed/strategies/tensor_parallel/layers.h"
 #include "shardgrad/distributed/strategies/tensor_parallel/tensor_parallel.h"
 #include "shardgrad/nn/layers.h"
 #include "shardgrad/nn/transformer.h"
@@ -19,7 +18,7 @@ using namespace detail;
 
 /// How to split one parameter. Along `dim` it consists of `strips` equal stretches, as a joint
 /// projection has three, and each rank takes its share of each.
-struct Cut {
+struct Division {
   Tensor parameter;
   TensorSplit style;
   std::int64_t dim = 0;
@@ -32,7 +31,7 @@ bool matches(std::string pattern, std::string path) {
   return fnmatch(pattern.c_str(), path.c_str(), FNM_PATHNAME) == 0;
 }
 
-std::vector<Cut> cuts_for(const nn::Module& module, TensorSplit style, int ranks) {
+std::vector<Division> divisions_for(const nn::Module& module, TensorSplit style, int ranks) {
   using enum TensorSplit;
   const auto expect_divisible = [&](std::int64_t count, const char* what) {
     check(count % ranks == 0, "parallelize: {} ranks do not divide the {} {} of '{}'", ranks, count,
@@ -58,44 +57,47 @@ std::vector<Cut> cuts_for(const nn::Module& module, TensorSplit style, int ranks
   return {{layer->weight, style}, {layer->bias, style}};
 }
 
-void apply(const Cut& cut, const ProcessGroup& group) {
-  const Shape whole = cut.parameter.shape();
-  const std::int64_t strip = whole[cut.dim] / cut.strips;
+void apply(const Division& division, const ProcessGroup& group) {
+  const Shape whole = division.parameter.shape();
+  const std::int64_t strip = whole[division.dim] / division.strips;
   const Share own = Share::equal(strip, group.rank(), group.size());
-  const std::int64_t outer = Shape(whole.begin(), whole.begin() + cut.dim).numel() * cut.strips;
-  const std::int64_t inner = Shape(whole.begin() + cut.dim + 1, whole.end()).numel();
+  const std::int64_t outer =
+      Shape(whole.begin(), whole.begin() + division.dim).numel() * division.strips;
+  const std::int64_t inner = Shape(whole.begin() + division.dim + 1, whole.end()).numel();
 
   Placement placement{.shape = whole, .groups = {Communicator::of(group)}};
   for (std::int64_t i = 0; i < outer && own.count > 0; ++i)
     placement.runs.push_back({(i * strip + own.first) * inner, own.count * inner});
-  placement.layer = cut.style == TensorSplit::vocabulary ? vocabulary_parallel(group, strip)
-                    : cut.style == TensorSplit::rows     ? row_parallel(group)
-                                                         : column_parallel(group);
   Shape part = whole;
-  part[cut.dim] = own.count * cut.strips;
-  make_split(cut.parameter, std::move(placement), part);
+  part[division.dim] = own.count * division.strips;
+  make_split(division.parameter, std::move(placement), part);
+  split::with_tag(division.parameter,
+                  std::make_shared<Tag>(Tag{Communicator::of(group), division.dim,
+                                            Cut::evenly(strip, group.size(), division.strips),
+                                            division.style == TensorSplit::vocabulary}));
 }
 
 }  // namespace
 
 void parallelize(nn::Module& model, const ProcessGroup& group, const TensorPlan& plan) {
   // Everything is checked before anything is split.
-  std::vector<Cut> cuts;
+  std::vector<Division> divisions;
   for (const auto& entry : plan) {
     bool found = false;
     model.apply([&](const nn::Module& module) {
       if (!matches(entry.first, module.path())) return;
       found = true;
-      for (const Cut& cut : cuts_for(module, entry.second, group.size())) {
-        if (!cut.parameter.defined()) continue;
-        check(find_placement(cut.parameter) == nullptr,
+      for (const Division& division : divisions_for(module, entry.second, group.size())) {
+        if (!division.parameter.defined()) continue;
+        check(find_placement(division.parameter) == nullptr,
               "parallelize: '{}' is already split or sharded; this call must come first",
               module.path());
-        const auto tied = std::ranges::find_if(
-            cuts, [&](const Cut& other) { return other.parameter.is_same(cut.parameter); });
-        check(tied == cuts.end() || tied->style == cut.style,
+        const auto tied = std::ranges::find_if(divisions, [&](const Division& other) {
+          return other.parameter.is_same(division.parameter);
+        });
+        check(tied == divisions.end() || tied->style == division.style,
               "parallelize: a weight of '{}' would be split in two ways", module.path());
-        if (tied == cuts.end()) cuts.push_back(cut);
+        if (tied == divisions.end()) divisions.push_back(division);
       }
     });
     check(found, "parallelize: no module has the path '{}'", entry.first);
@@ -103,7 +105,7 @@ void parallelize(nn::Module& model, const ProcessGroup& group, const TensorPlan&
   if (group.size() == 1) return;
 
   make_replicas_equal("parallelize", model, group);
-  for (const Cut& cut : cuts) apply(cut, group);
+  for (const Division& division : divisions) apply(division, group);
   // What is not split must meet the same dropout on all ranks.
   const int first = Communicator::of(group)->members()[0];
   const Tensor counters = wrap(Array({std::int64_t{sizeof(Generator::Counters)}}, uint8, cpu));

@@ -10,8 +10,7 @@
 namespace shardgrad::dist {
 
 enum class TensorSplit : std::uint8_t {
-  /// A `Linear`, by output features. Each rank gets its part of the result, which elementwise ops
-  /// and dropout may take, until a layer split by `rows` does.
+  /// A `Linear`, by output features. Each rank gets its part of the result.
   columns,
   /// A `Linear`, by input features. The ranks' results are summed.
   rows,
@@ -27,7 +26,8 @@ using TensorPlan = std::vector<std::pair<std::string, TensorSplit>>;
 
 /// Divides the layers that the plan names among the group, whose ranks then all run the model on
 /// the same batch. Their parameters take the shape of this rank's part; `full_tensor()` and state
-/// dicts see the whole. Call it before `Pipeline`, `DDP` and `FSDP`, and before any optimizer.
+/// dicts see the whole. Ops follow the split from there (autograd/split.h), and give the result of
+/// one rank or throw. Call it before `Pipeline`, `DDP` and `FSDP`, and before any optimizer.
 void parallelize(nn::Module& model, const ProcessGroup& group, const TensorPlan& plan);
 
 }  // namespace shardgrad::dist

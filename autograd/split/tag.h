@@ -1,0 +1,73 @@
+#pragma once
+
+#include <memory>
+
+#include "shardgrad/autograd/split.h"
+#include "shardgrad/autograd/split/cut.h"
+#include "shardgrad/autograd/tensor_impl.h"
+
+// What a tensor knows about a group of ranks that compute one result together, and the
+// differentiable moves between its parts and its whole. rules.h decides which an op needs.
+namespace shardgrad::detail {
+
+/// A tensor is either split along one dimension, or has been combined from the ranks' terms, as a
+/// sum over a split dimension is. A tensor without a tag is whole.
+struct Tag {
+  std::shared_ptr<ShardGroup> group;
+
+  std::int64_t dim = -1;  // negative for a combined tensor
+  Cut cut;
+  /// Set for a weight whose products are gathered at once, such as the one that makes logits.
+  bool whole_products = false;
+
+  /// What this rank had before combining. A program that goes on to combine the terms with a
+  /// collective of its own gets this one. If it is undefined, the ranks' terms count as equal.
+  Tensor term;
+};
+
+namespace split {
+
+using Group = std::shared_ptr<ShardGroup>;
+
+/// Null unless `x` is split.
+const Tag* of(const Tensor& x);
+bool is_along(const Tensor& x, std::int64_t dim);
+Shape whole_shape(const Tensor& x);
+/// Throws that `op` cannot do `what` with `x`, and says how to get on.
+[[noreturn]] void refuse(std::string_view op, const Tensor& x, std::string_view what);
+
+/// Gives a tag to a tensor that an op has just made, or to a parameter.
+Tensor with_tag(Tensor x, std::shared_ptr<const Tag> tag);
+Tensor with_split(Tensor x, const Group& group, std::int64_t dim, const Cut& cut);
+Tensor with_term(const Tensor& x, const Group& group, Tensor term);
+/// The same elements and history without the tag.
+Tensor untagged(const Tensor& x);
+
+/// Whether a program may follow a sum that the library makes with a collective of its own. It never
+/// had to for a layer's own weight, so there the sum is final.
+enum class Sum : std::uint8_t { repeatable, final };
+
+/// A whole `x` that each rank is about to use for its part, so backward sums the ranks' gradients.
+Tensor enter(const Tensor& x, const Group& group, Sum sum = Sum::repeatable);
+/// The sum of the ranks' terms. Each term's gradient is the sum's.
+Tensor add_terms(const Tensor& term, const Group& group, Sum sum = Sum::repeatable);
+/// The positions of dimension `dim` that this rank owns, without communication.
+Tensor own_places(const Tensor& whole, std::int64_t dim, const Tag& tag);
+/// A whole `x` as this rank needs it beside a tensor that `tag` splits along `dim`.
+Tensor part_beside(std::string_view op, const Tensor& x, std::int64_t dim, const Tag& tag,
+                   Sum sum = Sum::repeatable);
+
+/// What a collective that the program calls over `members` takes for `x`: this rank's own values.
+Tensor hand_over(const Tensor& x, const std::vector<int>& members);
+/// The same for a collective that writes its result into `x`, which then loses its tag.
+void hand_over_in_place(const Tensor& x, const std::vector<int>& members);
+/// Whether `x` is split over ranks that are not all among `members`, so that it stays split.
+bool stays_split(const Tensor& x, const std::vector<int>& members);
+/// Notes that the backward of `x` sums over `members`, so that `enter` does not sum again.
+void note_sum_by_hand(const Tensor& x, const std::vector<int>& members);
+
+/// A gradient, which may have a tag, as this rank's values for `port`.
+Tensor fit_gradient(const Tensor& grad, const Port& port);
+
+}  // namespace split
+}  // namespace shardgrad::detail

@@ -1,0 +1,130 @@
+// Where a split dimension goes when a tensor changes its shape. `size()` is that of a rank's part,
+// while a model's constants are those of the whole, and programs build shapes from both.
+
+#include <algorithm>
+#include <numeric>
+
+#include "shardgrad/autograd/split/rules.h"
+
+namespace shardgrad::detail::split {
+namespace {
+
+/// The product of the sizes from dimension `first` up to `end`.
+std::int64_t span_of(const Shape& shape, std::int64_t first, std::int64_t end = Shape::max_dims) {
+  return Shape(shape.begin() + first, shape.begin() + std::min(end, shape.size())).numel();
+}
+
+/// The cut of dimension `dim` of `shape`, if the pieces of `x` can be pieces of that dimension.
+std::optional<Cut> cut_in(const Tensor& x, const Shape& shape, std::int64_t dim) {
+  const Tag& tag = *of(x);
+  const std::int64_t repeats = span_of(x.shape(), 0, tag.dim) * tag.cut.repeats();
+  const std::int64_t outer = span_of(shape, 0, dim);
+  if (outer == 0 || repeats % outer != 0) return std::nullopt;
+  return tag.cut.repeated(repeats / outer)
+      .scaled(span_of(x.shape(), tag.dim + 1), span_of(shape, dim + 1));
+}
+
+/// The innermost dimension of `shape` that can hold the pieces. `open` is where the -1 stood.
+std::optional<std::int64_t> destination(const Tensor& x, const Shape& shape, std::int64_t open) {
+  const std::int64_t from = of(x)->dim;
+  std::int64_t last = shape.size() - 1;
+  while (last >= 0 && !cut_in(x, shape, last)) --last;
+  if (last < 0) return std::nullopt;
+
+  // With one head on each rank, sizes alone cannot tell the heads from their neighbours.
+  const bool merges_heads_with_batch = x.dim() == 4 && from == 1 && x.size(1) == 1 &&
+                                       shape == Shape{x.size(0), x.size(2), x.size(3)};
+  if (merges_heads_with_batch) return 0;
+  const auto ones_before = [](const Shape& sizes, std::int64_t dim) {
+    std::int64_t count = 0;
+    while (count < dim && sizes[dim - count - 1] == 1) ++count;
+    return count;
+  };
+  if (ones_before(shape, last) <= ones_before(x.shape(), from) || !cut_in(x, shape, last - 1))
+    return last;
+  const std::int64_t inner = span_of(x.shape(), from + 1);
+  const bool was_one_head = span_of(shape, last) == inner;
+  const bool becomes_one_head = span_of(shape, last + 1) == inner && last != open;
+  return was_one_head || becomes_one_head ? last - 1 : last;
+}
+
+/// How well the sizes beside the -1 at `open` show that they were taken from `source`, whose
+/// dimension `dim` is split: 0 if they end with that dimension, and 1 more for each further one.
+std::optional<std::int64_t> distance(const Shape& shape, std::int64_t open, const Shape& source,
+                                     std::int64_t dim) {
+  for (std::int64_t steps = 0; steps < source.size(); ++steps) {
+    for (std::int64_t d = open + 1; steps <= dim && d < shape.size(); ++d) {
+      if (span_of(shape, d) == span_of(source, dim - steps)) return steps;
+    }
+    for (std::int64_t d = 1; dim + steps < source.size() && d <= open; ++d) {
+      if (span_of(shape, 0, d) == span_of(source, 0, dim + steps + 1)) return steps;
+    }
+  }
+  return std::nullopt;
+}
+
+bool is_in_whole_sizes(const char* op, const Tensor& x, const Shape& shape, std::int64_t open) {
+  if (open == shape.size()) return shape.numel() == whole_shape(x).numel();
+  const std::int64_t others = -shape.numel();
+  if (others <= 0) return false;
+  // The ranks must all decide alike, so parts of unequal sizes are no evidence.
+  const bool even = of(x)->cut.is_even(of(x)->group->size());
+  const std::int64_t count = even ? x.numel() : whole_shape(x).numel();
+  if (count % others == 0 && destination(x, infer_size(op, shape, count), open) == open)
+    return !even;
+  // Nobody writes a last -1 for a size of 1: there the number of heads equals a part's size.
+  const bool by_chance = open == shape.size() - 1 && count == others;
+  const auto from_part =
+      even && !by_chance ? distance(shape, open, x.shape(), of(x)->dim) : std::nullopt;
+  const auto from_whole = distance(shape, open, whole_shape(x), of(x)->dim);
+  if (!from_part && !from_whole)
+    refuse(op, x,
+           fmt::format("tell whether {} counts all heads or this rank's (give every size, or -1 "
+                       "for the dimension that is split)",
+                       shape));
+  return from_whole && from_whole <= from_part.value_or(*from_whole);
+}
+
+}  // namespace
+
+Tensor reshaped(const char* op, const Tensor& x, const Shape& shape, const Reshape& reshape) {
+  if (!is_split(x) || whole_shape(x).numel() == 0)
+    return reshaped_into(op, make_whole(x), shape, 0, reshape);
+  const std::int64_t open = std::ranges::find(shape, -1) - shape.begin();
+  const bool whole = is_in_whole_sizes(op, x, shape, open);
+  Shape own = infer_size(op, shape, whole ? whole_shape(x).numel() : x.numel());
+  const std::optional<std::int64_t> dim = destination(x, own, open);
+  if (!dim) refuse(op, x, fmt::format("give each rank a whole slice of {}", own));
+  own[*dim] = cut_in(x, own, *dim)->size_on(of(x)->group->rank());
+  return reshaped_into(op, x, own, *dim, reshape);
+}
+
+Tensor reshaped_into(const char* op, const Tensor& x, const Shape& shape, std::int64_t dim,
+                     const Reshape& reshape) {
+  if (!is_split(x))
+    return moved(op, x, kept(x), [&](const Tensor& own) { return reshape(own, shape); });
+  const std::optional<Cut> cut = cut_in(x, shape, dim);
+  if (!cut) refuse(op, x, "reshape an empty tensor");
+  return with_split(reshape(untagged(x), shape), of(x)->group, dim, *cut);
+}
+
+std::vector<Tensor> strips(const char* op, const Tensor& x,
+                           const std::vector<std::int64_t>& sizes) {
+  const Tag& tag = *of(x);
+  const std::int64_t total = std::accumulate(sizes.begin(), sizes.end(), std::int64_t{0});
+  const std::int64_t repeats = tag.cut.repeats();
+  const bool adds_up = total > 0 && (total == tag.cut.size() || total == x.size(tag.dim));
+  std::vector<Cut> cuts;
+  std::vector<std::int64_t> own_sizes;
+  for (const std::int64_t size : sizes) {
+    if (!adds_up || size * repeats % total != 0)
+      refuse(op, x, "cut across the ranks' parts (use a layer for each piece)");
+    cuts.push_back(tag.cut.repeated(size * repeats / total));
+    own_sizes.push_back(cuts.back().size_on(tag.group->rank()));
+  }
+  std::vector<Tensor> parts = untagged(x).split_with_sizes(own_sizes, tag.dim);
+  for (std::size_t i = 0; i < parts.size(); ++i) with_split(parts[i], tag.group, tag.dim, cuts[i]);
+  return parts;
+}
+
+}  // namespace shardgrad::detail::split
