@@ -13,7 +13,7 @@ foreach(header IN LISTS SHARDGRAD_PUBLIC_HEADERS)
   install(FILES ${header} DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/shardgrad/${folder})
 endforeach()
 install(FILES ${kit_folder}/testing.h DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/shardgrad)
-install(FILES ${kit_folder}/close.h ${kit_folder}/ops.h
+install(FILES ${kit_folder}/close.h ${kit_folder}/layouts.h ${kit_folder}/ops.h
         DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/shardgrad/testing)
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/shardgrad)

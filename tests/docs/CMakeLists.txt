@@ -1,11 +1,12 @@
-# Every C++ example of the manual is compiled: cut out as PAGE_N.inc for examples.cpp to include, or
+# Every C++ example of the manual is compiled: cut out as PAGE_N.inc for a file here to include, or
 # else found word for word in one of the sources that the manual quotes.
 set(quoted kernels/functors.h autograd/ops/elementwise.cpp tests/ops/rows/elementwise.cpp)
 file(GLOB pages CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}
   ${PROJECT_SOURCE_DIR}/README.md ${PROJECT_SOURCE_DIR}/docs/*.md ${PROJECT_SOURCE_DIR}/docs/*/*.md)
 
 set(compiled "")
-foreach(source IN LISTS quoted ITEMS tests/docs/examples.cpp)
+file(GLOB includers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} ${CMAKE_CURRENT_SOURCE_DIR}/*.cpp)
+foreach(source IN LISTS quoted includers)
   file(READ ${PROJECT_SOURCE_DIR}/${source} text)
   string(REGEX REPLACE "[ \n]+" " " text "${text}")
   string(APPEND compiled "${text}")
@@ -29,7 +30,8 @@ foreach(page IN LISTS pages)
   endwhile()
 endforeach()
 
-add_library(doc_examples OBJECT examples.cpp)
+file(GLOB only_compiled CONFIGURE_DEPENDS *examples.cpp)
+add_library(doc_examples OBJECT ${only_compiled})
 target_include_directories(doc_examples PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(doc_examples PRIVATE shardgrad_headers)
 target_compile_options(doc_examples PRIVATE -O0)

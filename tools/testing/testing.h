@@ -7,6 +7,7 @@
 
 #include "shardgrad/shardgrad.h"
 #include "shardgrad/testing/close.h"
+#include "shardgrad/testing/layouts.h"
 #include "shardgrad/testing/ops.h"
 
 // Checks for GoogleTest, which docs/testing.md explains. Each fails the running test, at the line
@@ -45,6 +46,23 @@ inline void check_op(const Function& op, const Function& reference, const Tensor
                      std::source_location caller = std::source_location::current()) {
   detail::fail_test_if_it_throws("check_op", caller,
                                  [&] { verify_op(op, reference, inputs, options); });
+}
+
+/// Trains the model that `make()` returns for a few steps on each layout, with threads as ranks.
+/// After every step, each rank's loss, parameters and buffers must be those of a run on one rank.
+/// `loss(model, batch)` calls the model, and returns a mean or a `training::Total`.
+template <class Factory, class Loss>
+void check_layouts(const Factory& make, const dist::Dataset& data, const Loss& loss,
+                   const std::vector<training::Layout>& layouts, const LayoutOptions& options = {},
+                   std::source_location caller = std::source_location::current()) {
+  using Model = std::remove_cvref_t<decltype(*make())>;
+  const auto trainee = [&](const training::Layout& layout, const dist::ProcessGroup& world) {
+    const training::Distributed<Model> model(
+        layout, world, make, options.plan.value_or(training::ModelPlan::of<Model>()));
+    return Trainee{model, [model, &loss](const dist::Batch& batch) { return loss(model, batch); }};
+  };
+  detail::fail_test_if_it_throws("check_layouts", caller,
+                                 [&] { verify_layouts(trainee, data, layouts, options); });
 }
 
 }  // namespace shardgrad::testing
