@@ -138,8 +138,12 @@ Tensor placed_like(const Tensor& tensor, const Array& local) {
 void take_local(const Tensor& tensor, const Tensor& whole, const Array& local) {
   const TensorImpl& source = impl_of(whole);
   if (source.pending && source.pending->source) return apply(*source.pending, tensor, local);
-  if (source.shard && source.placement->runs == placement_of(tensor).runs)
-    return kernels::copy(source.shard->value.view(local.shape()), local);
+  if (source.placement && source.placement->runs == placement_of(tensor).runs)
+    return kernels::copy(kernels::reshape(local_value(whole), local.shape()), local);
+  check(whole.shape() == whole_shape(whole),
+        "a tensor of shape {} is divided among the ranks in another way than the one that it is "
+        "loaded into; gather it first, with full_tensor()",
+        whole_shape(whole));
   if (find_placement(tensor) == nullptr) return kernels::copy(array_of(whole), local);
   const Array flat = kernels::reshape(array_of(whole), {whole.numel()});
   for_each_run(tensor, local, [&](Run run, const Array& part) {
@@ -150,12 +154,27 @@ void take_local(const Tensor& tensor, const Tensor& whole, const Array& local) {
 Array assemble(const Tensor& tensor, const Array& local) {
   const Placement* placement = find_placement(tensor);
   if (placement == nullptr) return local;
-  const Array whole = kernels::zeros({placement->shape.numel()}, local.dtype(), local.device());
-  for_each_run(tensor, local, [&](Run run, const Array& part) {
-    if (!placement->duplicate) kernels::copy(part, whole.narrow(0, run.first, run.count));
-  });
-  // Only one rank's byte is not 0, so every bit survives.
-  for (const auto& group : placement->groups) group->sum_over_ranks(whole.as_bytes());
+  // Each group joins its ranks' values, and their lists of the runs that those values fill.
+  const std::int64_t own_runs = placement->duplicate ? 0 : std::ssize(placement->runs);
+  Array runs({2 * own_runs}, int64, cpu);
+  std::ranges::copy(std::as_bytes(std::span(placement->runs).first(own_runs)),
+                    runs.bytes().begin());
+  Array values = local.flat().narrow(0, 0, placement->duplicate ? 0 : local.numel());
+  for (const auto& group : placement->groups) {
+    runs = group->gather_unequal(runs, "the layout of sharded state");
+    values = group->gather_unequal(values, "sharded state");
+  }
+  check(values.numel() == placement->shape.numel(),
+        "full_tensor: the ranks hold {} elements of a tensor of shape {}", values.numel(),
+        placement->shape);
+  const std::span all(reinterpret_cast<const Run*>(runs.bytes().data()), runs.numel() / 2);
+  if (std::ranges::is_sorted(all, {}, &Run::first)) return values.view(placement->shape);
+  const Array whole(values.shape(), values.dtype(), values.device());
+  std::int64_t offset = 0;
+  for (const Run& run : all) {
+    kernels::copy(values.narrow(0, offset, run.count), whole.narrow(0, run.first, run.count));
+    offset += run.count;
+  }
   return whole.view(placement->shape);
 }
 

@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <string_view>
 #include <vector>
 
 #include "shardgrad/autograd/tensor.h"
@@ -36,6 +37,8 @@ class ShardGroup {
   virtual void sum_over_ranks(const Array& array) = 0;
   /// `all` gets every rank's `own`, in rank order. The ranks give equal sizes.
   virtual void gather_from_ranks(const Array& all, const Array& own) = 0;
+  /// Every rank's `own`, of any length, as one flat array.
+  virtual Array gather_unequal(const Array& own, std::string_view label) = 0;
 };
 
 class SplitLayer;
@@ -43,12 +46,13 @@ class SplitLayer;
 struct Placement {
   Shape shape;            // of the whole
   std::vector<Run> runs;  // that this rank owns, in the order of its own elements
-  /// Summing over each of these in turn brings all parts together. The latest split comes first.
+  /// The groups over which the tensor was divided, from the last division to the first. Gathering
+  /// over each of them in turn makes it whole.
   std::vector<std::shared_ptr<ShardGroup>> groups;
   std::shared_ptr<const SplitLayer> layer;  // under tensor parallelism
   bool elsewhere = false;                   // another pipeline stage has all of it
   bool tied = false;                        // two pipeline stages have it
-  bool duplicate = false;                   // and this is the copy that does not count
+  bool duplicate = false;  // this is the second of those, which sums and gathers skip
 };
 
 /// What a rank keeps of a tensor whose own array is not, or not always, there.

@@ -58,7 +58,12 @@ void Tensor::backward(const Tensor& grad, BackwardOptions options) const {
   autograd::backward({*this}, {grad}, options);
 }
 
-Tensor Tensor::grad() const { return detail::wrap(detail::local_grad(*this)); }
+Tensor Tensor::grad() const {
+  Tensor grad = detail::wrap(detail::local_grad(*this));
+  // Ops see this rank's elements as an ordinary tensor. The placement is for `full_tensor`.
+  if (grad.defined()) impl_of(grad).placement = impl_->placement;
+  return grad;
+}
 
 Tensor Tensor::local() const { return detail::wrap(detail::local_value(*this)); }
 
@@ -74,11 +79,15 @@ void Tensor::set_grad(const Tensor& grad) const {
   if (grad.defined()) {
     const Shape& expected = shard != nullptr ? shard->value.shape() : shape();
     check(grad.shape() == expected, "set_grad: expected shape {}, got {}", expected, grad.shape());
+    check(shard == nullptr || grad.device() == device(),
+          "set_grad: the gradient of a shard on {} must be there too, got one on {}", device(),
+          grad.device());
   }
   const Array source = detail::optional_array(grad);
-  leaf.grad = {};
+  detail::drop_gradient(leaf.grad);
   if (shard != nullptr) {
-    shard->grad = grad.defined() ? kernels::clone(source, shard->value.dtype()) : Array();
+    detail::drop_gradient(shard->grad);
+    if (grad.defined()) shard->grad = kernels::clone(source, shard->value.dtype());
     return;
   }
   if (grad.defined()) kernels::write(source, leaf.sink(impl_->origin.node->outputs[0]));
@@ -103,8 +112,9 @@ HookHandle Tensor::register_hook(std::function<Tensor(const Tensor&)> hook) cons
 }
 
 HookHandle Tensor::register_post_accumulate_grad_hook(std::function<void()> hook) const {
-  return detail::leaf_of("register_post_accumulate_grad_hook", *this)
-      .after_accumulation.add(std::move(hook));
+  detail::Leaf& leaf = detail::leaf_of("register_post_accumulate_grad_hook", *this);
+  return (leaf.after_averaging ? *leaf.after_averaging : leaf.after_accumulation)
+      .add(std::move(hook));
 }
 
 }  // namespace shardgrad

@@ -22,7 +22,7 @@ Array Array::released(const Shape& shape, DType dtype, Device device, std::strin
 }
 
 Array Array::window(std::string absence) const {
-  return released(shape_, dtype_, device(), std::move(absence), {storage_, bytes().data()});
+  return released(shape_, dtype_, device(), std::move(absence), memory());
 }
 
 bool Array::is_contiguous() const {

@@ -24,6 +24,8 @@ class Array {
                         std::shared_ptr<std::byte> borrowed = nullptr);
   /// A contiguous array's memory under a storage of its own, which starts released.
   Array window(std::string absence) const;
+  /// Makes this array, which fills its storage, and all its views stand for the memory of `other`.
+  void move_onto(const Array& other) const { storage_->borrow(other.memory()); }
 
   bool defined() const { return storage_ != nullptr; }
   const Shape& shape() const { return shape_; }
@@ -45,9 +47,11 @@ class Array {
   bool repeats_elements() const;
   /// Whether both are exactly the same elements in the same order.
   bool same_view(const Array& other) const;
+  /// Whether another array has the same storage.
+  bool shared() const { return storage_.use_count() > 1; }
   /// Whether nothing else can see these elements, so that they may be overwritten.
   bool sole_owner() const {
-    return storage_.use_count() == 1 && nbytes() == storage_->bytes() && !storage_->borrowed();
+    return !shared() && nbytes() == storage_->bytes() && !storage_->borrowed();
   }
 
   template <class T>
@@ -75,6 +79,8 @@ class Array {
   Array as_bytes() const;
 
  private:
+  std::shared_ptr<std::byte> memory() const { return {storage_, bytes().data()}; }
+
   std::shared_ptr<Storage> storage_;
   Shape shape_;
   Shape strides_;            // in elements, never negative

@@ -45,6 +45,13 @@ class Storage {
   std::int64_t bytes() const { return bytes_; }
   Device device() const { return device_; }
 
+  /// From now on the bytes are at `memory`, which is someone else's. Nothing is copied. Null
+  /// leaves the storage released.
+  void borrow(std::shared_ptr<std::byte> memory) {
+    release();
+    borrowed_ = std::move(memory);
+    data_ = borrowed_.get();
+  }
   bool borrowed() const { return borrowed_ != nullptr; }
 
   MemoryKind kind() const { return kind_; }

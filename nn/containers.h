@@ -42,6 +42,8 @@ class ModuleList : public detail::Container {
 
   Handle<T> append(Handle<T> module) { return items_.emplace_back(add_next(std::move(module))); }
   const Handle<T>& operator[](std::int64_t index) const { return items_[position(index)]; }
+  /// Assigning to the result replaces the module.
+  Handle<T>& operator[](std::int64_t index) { return items_[position(index)]; }
   auto begin() const { return items_.begin(); }
   auto end() const { return items_.end(); }
   bool has_forward() const final { return false; }

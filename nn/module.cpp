@@ -1,9 +1,11 @@
 #include "shardgrad/nn/module.h"
 
 #include <algorithm>
+#include <mutex>
 #include <set>
 
-#include "shardgrad/autograd/tensor_impl.h"
+#include "shardgrad/autograd/placement.h"
+#include "shardgrad/autograd/sharding.h"
 #include "shardgrad/core/random.h"
 
 namespace shardgrad::nn {
@@ -18,7 +20,7 @@ std::string joined(const std::string& prefix, const std::string& name) {
 NamedTensors without_aliases(NamedTensors tensors) {
   std::set<const void*> seen;
   std::erase_if(tensors, [&](const auto& named) {
-    return !seen.insert(&detail::impl_of(named.second)).second;
+    return !seen.insert(sharding::identity(named.second)).second;
   });
   return tensors;
 }
@@ -31,6 +33,16 @@ std::string listed(const char* title, const std::vector<std::string>& items) {
 }
 
 }  // namespace
+
+struct Module::HookSet {
+  detail::HookList<void(const std::vector<Tensor>&)> before;
+  detail::HookList<void(std::vector<Tensor>&)> after;
+  std::optional<std::recursive_mutex> mutex;  // if replicas share the set
+
+  std::unique_lock<std::recursive_mutex> lock() {
+    return mutex ? std::unique_lock(*mutex) : std::unique_lock<std::recursive_mutex>();
+  }
+};
 
 void Module::collect(Slots Module::* slots, const std::string& prefix, bool recurse,
                      NamedTensors& found) const {
@@ -77,7 +89,7 @@ StateDict Module::state_dict() const { return full_state_dict(sharded_state_dict
 StateDict Module::sharded_state_dict() const {
   StateDict state;
   for (const auto& [name, tensor] : state_with_aliases())
-    state[name] = detail::placed_like(tensor, detail::local_value(tensor));
+    state[name] = sharding::placed_like(tensor, tensor.local());
   return state;
 }
 
@@ -90,15 +102,15 @@ IncompatibleKeys Module::load_state_dict(const StateDict& state, bool strict) {
     known.insert(name);
     const auto found = state.find(name);
     if (found == state.end() || !found->second.defined()) continue;
-    supplied.insert(&detail::impl_of(tensor));
-    if (found->second.shape() == tensor.full_shape()) continue;
-    misshapen.push_back(
-        fmt::format("{} is {} but should be {}", name, found->second.shape(), tensor.full_shape()));
+    supplied.insert(sharding::identity(tensor));
+    if (found->second.full_shape() == tensor.full_shape()) continue;
+    misshapen.push_back(fmt::format("{} is {} but should be {}", name, found->second.full_shape(),
+                                    tensor.full_shape()));
   }
 
   IncompatibleKeys keys;
   for (const auto& [name, tensor] : own) {  // one name is enough for a tied tensor
-    if (!supplied.contains(&detail::impl_of(tensor))) keys.missing_keys.push_back(name);
+    if (!supplied.contains(sharding::identity(tensor))) keys.missing_keys.push_back(name);
   }
   for (const auto& [name, tensor] : state) {
     if (!known.contains(name)) keys.unexpected_keys.push_back(name);
@@ -111,7 +123,7 @@ IncompatibleKeys Module::load_state_dict(const StateDict& state, bool strict) {
 
   for (const auto& [name, tensor] : own) {
     const auto found = state.find(name);
-    if (found != state.end() && found->second.defined()) detail::assign(tensor, found->second);
+    if (found != state.end() && found->second.defined()) sharding::assign(tensor, found->second);
   }
   return keys;
 }
@@ -123,13 +135,13 @@ void Module::train(bool mode) {
 void Module::to(DType dtype) {
   check(is_floating_point(dtype), "to: a module needs a floating-point dtype, got {}", dtype);
   for (const auto& [name, tensor] : state_with_aliases()) {
-    if (is_floating_point(tensor.dtype())) detail::convert_in_place(tensor, dtype, tensor.device());
+    if (is_floating_point(tensor.dtype())) sharding::convert(tensor, dtype, tensor.device());
   }
 }
 
 void Module::to(Device device) {
   for (const auto& [name, tensor] : state_with_aliases())
-    detail::convert_in_place(tensor, tensor.dtype(), device);
+    sharding::convert(tensor, tensor.dtype(), device);
 }
 
 void Module::requires_grad_(bool value) const {
@@ -141,11 +153,21 @@ void Module::zero_grad() const {
 }
 
 HookHandle Module::register_forward_pre_hook(std::function<void(const std::vector<Tensor>&)> hook) {
-  return pre_hooks_.add(std::move(hook));
+  return open_hook_set().before.add(std::move(hook));
 }
 
 HookHandle Module::register_forward_hook(std::function<void(std::vector<Tensor>&)> hook) {
-  return hooks_.add(std::move(hook));
+  return open_hook_set().after.add(std::move(hook));
+}
+
+Module::HookSet& Module::open_hook_set() {
+  if (hook_sets_.empty()) hook_sets_.push_back(std::make_shared<HookSet>());
+  return *hook_sets_.back();
+}
+
+void Module::share_later_hooks_with(Module& replica) {
+  if (!open_hook_set().mutex) hook_sets_.emplace_back(std::make_shared<HookSet>())->mutex.emplace();
+  replica.hook_sets_.push_back(hook_sets_.back());
 }
 
 Tensor& Module::add_parameter(const std::string& name, const Shape& shape) {
@@ -155,7 +177,7 @@ Tensor& Module::add_parameter(const std::string& name, const Shape& shape) {
 Tensor& Module::add_parameter(const std::string& name, const Tensor& value) {
   check_name(name);
   if (!value.defined()) return parameters_.emplace_back(name, value).second;
-  detail::impl_of(value).array.storage().classify(MemoryKind::weights);
+  sharding::count_as(value, MemoryKind::weights);
   return parameters_.emplace_back(name, (value.is_leaf() ? value : value.detach()).requires_grad_())
       .second;
 }
@@ -175,13 +197,45 @@ void Module::check_name(const std::string& name) const {
         "module: the name '{}' is used twice", name);
 }
 
-void Module::adopt(const std::string& name, const std::shared_ptr<Module>& child) {
+Module::ChildPosition Module::adopt(const std::string& name, const std::shared_ptr<Module>& child) {
   check_name(name);
   check(child != nullptr, "module: '{}' is null", name);
+  return put_child(children_.size(), name, child);
+}
+
+Module::ChildPosition Module::put_child(std::size_t index, const std::string& name,
+                                        const std::shared_ptr<Module>& child) {
   child->apply(
       [&](const Module& part) { check(&part != this, "module: '{}' would contain itself", name); });
-  children_.emplace_back(name, child);
+  if (index == children_.size()) children_.emplace_back(name, nullptr);
+  children_[index].second = child;
   child->set_path(joined(path_, name));
+  std::erase_if(child->positions_, [](const ChildPosition& old) { return old.parent.expired(); });
+  return child->positions_.emplace_back(ChildPosition{lifeline_, index});
+}
+
+bool Module::ChildPosition::is_member(const void* handle) const {
+  const std::shared_ptr<Module> owner = parent.lock();
+  return owner && std::less_equal<const void*>()(owner->object_bytes_.data(), handle) &&
+         std::less<const void*>()(handle, std::to_address(owner->object_bytes_.end()));
+}
+
+Module::ChildPosition Module::reassign(const void* address, const Module* old, ChildPosition own,
+                                       const std::shared_ptr<const Module>& child,
+                                       ChildPosition next) {
+  // A member that was given to `add_module`, or copied from its result, is known by its address.
+  for (std::size_t i = 0; old != nullptr && own.parent.expired() && i < old->positions_.size();
+       ++i) {
+    const ChildPosition& held = old->positions_[i];
+    if (held.is_member(address) && held.parent.lock()->children_[held.index].second.get() == old)
+      own = held;
+  }
+  const std::shared_ptr<Module> parent = own.parent.lock();
+  // `member = add(...)`, and moving handles within a vector, leave the children as they are.
+  if (!parent || parent == next.parent.lock()) return next;
+  if (!child) return own;
+  return parent->put_child(own.index, parent->children_[own.index].first,
+                           std::const_pointer_cast<Module>(child));
 }
 
 void Module::set_path(const std::string& path) {
@@ -196,18 +250,21 @@ detail::Scoped<std::uint64_t> Module::enter() const {
 
 void Module::run_pre_hooks(const std::vector<Tensor>& inputs) const {
   const TraceScope span("forward pre-hook", "hook");
-  pre_hooks_.for_each([&](const auto& hook) { hook(inputs); });
+  for (const auto& hooks : hook_sets_) {
+    const auto lock = hooks->lock();
+    hooks->before.for_each([&](const auto& hook) { hook(inputs); });
+  }
 }
 
-void Module::run_hooks(const std::vector<Tensor*>& outputs) const {
+std::vector<Tensor> Module::run_hooks(std::vector<Tensor> outputs) const {
   const TraceScope span("forward hook", "hook");
-  std::vector<Tensor> values;
-  values.reserve(outputs.size());
-  for (Tensor* output : outputs) values.push_back(std::move(*output));
-  hooks_.for_each([&](const auto& hook) { hook(values); });
-  check(values.size() == outputs.size(), "forward hook: left {} outputs of {}", values.size(),
-        outputs.size());
-  for (std::size_t i = 0; i < values.size(); ++i) *outputs[i] = std::move(values[i]);
+  const std::size_t count = outputs.size();
+  for (const auto& hooks : hook_sets_) {
+    const auto lock = hooks->lock();
+    hooks->after.for_each([&](const auto& hook) { hook(outputs); });
+  }
+  check(outputs.size() == count, "forward hook: left {} outputs of {}", outputs.size(), count);
+  return outputs;
 }
 
 }  // namespace shardgrad::nn

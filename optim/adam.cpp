@@ -44,14 +44,14 @@ void Adam::update(const Tensor& skip) {
       slots.clear();
     };
     for (const Tensor& parameter : param_group(index).params) {
-      const detail::Array& grad = detail::local_grad(parameter);
+      const Tensor grad = parameter.grad();
       if (!grad.defined()) continue;
       if (!slots.empty() && slots[0].value.device() != parameter.device()) flush();
       State& state = state_of(parameter);
       if (skip.defined() && !state.skipped.defined())
         state.skipped = detail::wrap(kernels::zeros({}, int64, parameter.device()));
       updates.emplace_back(parameter, begin_update(parameter));
-      slots.push_back({array_of(updates.back().second), grad, array_of(state.slots[0]),
+      slots.push_back({array_of(updates.back().second), array_of(grad), array_of(state.slots[0]),
                        array_of(state.slots[1]), ++state.step,
                        detail::optional_array(state.skipped)});
     }

@@ -5,13 +5,13 @@
 
 #include "shardgrad/autograd/ops/creation.h"
 #include "shardgrad/autograd/ops/elementwise.h"
-#include "shardgrad/autograd/tensor_impl.h"
+#include "shardgrad/autograd/sharding.h"
 #include "shardgrad/optim/state_reader.h"
 
 namespace shardgrad::optim {
 
 using detail::check;
-using detail::impl_of;
+using sharding::identity;
 
 namespace {
 
@@ -29,9 +29,7 @@ void check_settings(const Optimizer::ParamGroup& group) {
   }
 }
 
-bool needs_master(const Tensor& parameter) {
-  return element_size(detail::local_value(parameter).dtype()) == 2;
-}
+bool needs_master(const Tensor& parameter) { return element_size(parameter.local().dtype()) == 2; }
 
 }  // namespace
 
@@ -39,10 +37,10 @@ void Optimizer::add_group(ParamGroup group) {
   check(!groups_.empty() || !group.params.empty(), "optimizer: got no parameters");
   check_settings(group);
   std::set<const void*> seen;
-  for (const Tensor& parameter : parameters()) seen.insert(&impl_of(parameter));
+  for (const Tensor& parameter : parameters()) seen.insert(identity(parameter));
   for (const Tensor& parameter : group.params) {
     check(parameter.is_leaf(), "optimizer: a tensor of shape {} is not a leaf", parameter.shape());
-    check(seen.insert(&impl_of(parameter)).second,
+    check(seen.insert(identity(parameter)).second,
           "optimizer: a parameter of shape {} is listed twice", parameter.shape());
   }
   groups_.push_back(std::move(group));
@@ -65,22 +63,17 @@ void Optimizer::zero_grad() const {
 }
 
 Optimizer::State Optimizer::fresh_state(const Tensor& parameter) const {
-  const detail::Array& local = detail::local_value(parameter);
   State state;
   state.slots.resize(slot_names_.size());
-  for (Tensor& slot : state.slots) {
-    slot = zeros(local.shape(),
-                 {.dtype = detail::compute_type(local.dtype()), .device = local.device()});
-    detail::array_of(slot).storage().classify(MemoryKind::optimizer);
-  }
+  for (Tensor& slot : state.slots) slot = state_like(parameter).local();
   return state;
 }
 
 Optimizer::State& Optimizer::state_of(const Tensor& parameter) {
-  auto found = states_.find(&impl_of(parameter));
+  auto found = states_.find(identity(parameter));
   if (found == states_.end())
-    found = states_.emplace(&impl_of(parameter), fresh_state(parameter)).first;
-  const detail::Array& local = detail::local_value(parameter);
+    found = states_.emplace(identity(parameter), fresh_state(parameter)).first;
+  const Tensor local = parameter.local();
   for (const Tensor& slot : found->second.slots) {
     check(
         slot.shape() == local.shape() && slot.device() == local.device() &&
@@ -98,18 +91,16 @@ void Optimizer::step_unless(const Tensor& skip) {
 Tensor Optimizer::begin_update(const Tensor& parameter) {
   const Tensor local = parameter.local();
   if (!needs_master(parameter)) return local.contiguous();
-  Tensor& master = masters_[&impl_of(parameter)];
+  Tensor& master = masters_[identity(parameter)];
   // Where the copy no longer rounds to the parameter, someone else has written to that.
   master = master.defined() ? where(master.to(local.dtype()) == local, master, local)
                             : local.to(float32);
-  detail::array_of(master).storage().classify(MemoryKind::optimizer);
+  sharding::count_as(master, MemoryKind::optimizer);
   return master;
 }
 
 void Optimizer::end_update(const Tensor& parameter, const Tensor& updated) {
-  const detail::Array& local = detail::local_value(parameter);
-  if (!local.same_view(detail::array_of(updated))) kernels::copy(detail::array_of(updated), local);
-  local.storage().bump_version();
+  sharding::set_local(parameter, updated);
 }
 
 StateDict Optimizer::sharded_state_dict() const {
@@ -121,11 +112,11 @@ StateDict Optimizer::sharded_state_dict() const {
   const std::vector<Tensor> all = parameters();
   for (std::size_t index = 0; index < all.size(); ++index) {
     const auto placed = [&](const Tensor& local) {
-      return detail::placed_like(all[index], detail::array_of(local));
+      return sharding::placed_like(all[index], local);
     };
-    if (const auto master = masters_.find(&impl_of(all[index])); master != masters_.end())
+    if (const auto master = masters_.find(identity(all[index])); master != masters_.end())
       dict[state_key(index, "master")] = placed(master->second);
-    const auto found = states_.find(&impl_of(all[index]));
+    const auto found = states_.find(identity(all[index]));
     if (found == states_.end()) continue;
     const Tensor& skipped = found->second.skipped;
     const std::int64_t steps =
@@ -152,15 +143,15 @@ void Optimizer::load_state_dict(const StateDict& state) {
   for (std::size_t index = 0; index < all.size(); ++index) {
     const auto load = [&](const std::string& name, const Tensor& local) {
       const Tensor whole = reader.take(state_key(index, name), all[index].full_shape());
-      detail::take_local(all[index], whole, detail::array_of(local));
+      sharding::assign(sharding::placed_like(all[index], local), whole);
     };
     if (state.contains(state_key(index, "master"))) {
-      const Tensor master = all[index].local().to(float32).clone();
+      const Tensor master = state_like(all[index], float32).local();
       load("master", master);
-      if (needs_master(all[index])) masters[&impl_of(all[index])] = master;
+      if (needs_master(all[index])) masters[identity(all[index])] = master;
     }
     if (!state.contains(state_key(index, "step"))) continue;
-    State& loaded = states[&impl_of(all[index])] = fresh_state(all[index]);
+    State& loaded = states[identity(all[index])] = fresh_state(all[index]);
     loaded.step = reader.take_count(state_key(index, "step"));
     for (std::size_t slot = 0; slot < slot_names_.size(); ++slot)
       load(slot_names_[slot], loaded.slots[slot]);

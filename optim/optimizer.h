@@ -10,8 +10,9 @@
 
 namespace shardgrad::optim {
 
-/// An optimizer sees only `parameter.local()` and `parameter.grad()`, so it works unchanged on
-/// sharded parameters. A parameter without a gradient is skipped, and gets no state.
+/// A subclass's `step` computes on `parameter.local()` and `parameter.grad()`, so an elementwise
+/// rule works unchanged on sharded parameters. This class keeps the state, and divides it like the
+/// parameters for saving and loading. A parameter without a gradient is skipped, and gets no state.
 class Optimizer {
  public:
   struct ParamGroup {

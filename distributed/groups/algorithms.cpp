@@ -32,7 +32,9 @@ void HostAlgorithms::run(const Job& job) {
     case Collective::ring_all_reduce:
       return ring_all_reduce(job.output, signature.dtype, signature.op);
     case Collective::all_gather:
-      return all_gather(job.output, job.input);
+      return job.routes.empty() ? all_gather(job.output, job.input) : follow_routes(job);
+    case Collective::all_to_all:
+      return follow_routes(job);
     case Collective::reduce_scatter:
       return reduce_scatter(job.output, job.input, signature.dtype, signature.op);
     case Collective::broadcast:
@@ -121,6 +123,19 @@ void HostAlgorithms::all_gather(Bytes whole, Bytes own) {
   const Bytes place = part(whole, rank_, 1);
   if (place.data() != own.data()) std::ranges::copy(own, place.begin());
   share_parts(whole, 1);
+}
+
+void HostAlgorithms::follow_routes(const Job& job) {
+  const Route& own = job.routes[rank_];
+  std::ranges::copy(own.sent.in(job.input), own.received.in(job.output).begin());
+  Exchange exchange;
+  for (int step = 1; step < size_; ++step) {
+    const int to = neighbour(step);
+    const int from = neighbour(-step);
+    exchange.sends.push_back({to, job.routes[to].sent.in(job.input)});
+    exchange.receives.push_back({from, job.routes[from].received.in(job.output)});
+  }
+  run_(exchange);
 }
 
 void HostAlgorithms::broadcast(Bytes data, int source) {

@@ -23,6 +23,7 @@ class HostAlgorithms {
   void all_reduce(Bytes data, DType dtype, dist::ReduceOp op);
   void ring_all_reduce(Bytes data, DType dtype, dist::ReduceOp op);
   void all_gather(Bytes whole, Bytes own);
+  void follow_routes(const Job& job);
   void reduce_scatter(Bytes own, Bytes whole, DType dtype, dist::ReduceOp op);
   /// A rank's part of `whole`, in whole elements. The last parts may be shorter or empty.
   Bytes part(Bytes whole, int rank, std::size_t element) const;

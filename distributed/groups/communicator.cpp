@@ -129,6 +129,65 @@ Work Communicator::all_gather(const Array& whole, const Array& own, std::string_
   return submit({Collective::all_gather, own, label}, own, whole);
 }
 
+std::vector<std::int64_t> Communicator::share_lengths(const std::vector<std::int64_t>& lengths,
+                                                      std::string_view label) {
+  const Array all({size(), std::ssize(lengths)}, int64, cpu);
+  const Array own = all.select(0, rank_);
+  std::ranges::copy(lengths, own.data<std::int64_t>());
+  submit({Collective::all_gather, own, fmt::format("the lengths of {}", label)}, own, all).wait();
+  return {all.data<std::int64_t>(), all.data<std::int64_t>() + all.numel()};
+}
+
+Array Communicator::gather_unequal(const Array& own, std::string_view label) {
+  count(&CommStats::all_gathers);
+  std::vector<Route> routes;
+  std::int64_t bytes = 0;
+  for (const std::int64_t length : share_lengths({own.nbytes()}, label)) {
+    routes.push_back({{0, own.nbytes()}, {bytes, length}});
+    bytes += length;
+  }
+  Array whole({bytes / element_size(own.dtype())}, own.dtype(), own.device());
+  submit({Collective::all_gather, whole, label}, own, whole, std::move(routes)).wait();
+  return whole;
+}
+
+Work Communicator::all_to_all(const Array& output, const Array& input, std::string_view label) {
+  count(&CommStats::all_to_alls);
+  const std::int64_t part = input.nbytes() / size();
+  std::vector<Route> routes(size());
+  for (int peer = 0; peer < size(); ++peer)
+    routes[peer] = {{peer * part, part}, {peer * part, part}};
+  return submit({Collective::all_to_all, input, label}, input, output, std::move(routes));
+}
+
+std::vector<Array> Communicator::exchange_unequal(const Array& input,
+                                                  const std::vector<std::int64_t>& counts,
+                                                  std::string_view label) {
+  count(&CommStats::all_to_alls);
+  const std::vector<std::int64_t> all_counts = share_lengths(counts, label);
+  const std::int64_t element = element_size(input.dtype());
+  std::vector<Route> routes;
+  std::int64_t sent = 0;
+  std::int64_t received = 0;
+  for (int peer = 0; peer < size(); ++peer) {
+    const Route& route = routes.emplace_back(Route{
+        {sent, counts[peer] * element}, {received, all_counts[peer * size() + rank_] * element}});
+    sent += route.sent.size;
+    received += route.received.size;
+  }
+  const Array output({received / element}, input.dtype(), input.device());
+  Signature signature(Collective::all_to_all, input, label);
+  signature.count = std::reduce(all_counts.begin(), all_counts.end());  // the same on all ranks
+  submit(signature, input, output, routes).wait();
+
+  std::vector<Array> parts;
+  parts.reserve(routes.size());
+  for (const Route& route : routes)
+    parts.push_back(
+        output.narrow(0, route.received.first / element, route.received.size / element));
+  return parts;
+}
+
 Work Communicator::reduce_scatter(const Array& own, const Array& whole, ReduceOp op,
                                   std::string_view label) {
   count(&CommStats::reduce_scatters);
@@ -201,13 +260,14 @@ GpuLane& Communicator::lane_for(Device device) {
   return *lane_;
 }
 
-Work Communicator::submit(Signature signature, const Array& input, const Array& output) {
+Work Communicator::submit(Signature signature, const Array& input, const Array& output,
+                          std::vector<Route> routes) {
   if (size() == 1) {
     if (signature.count > 0 && input.bytes().data() != output.bytes().data())
       kernels::copy(input.flat(), output.flat());
     return {};
   }
-  Job job{.signature = signature, .link = options_.simulated_link};
+  Job job{.signature = signature, .link = options_.simulated_link, .routes = std::move(routes)};
   const auto submitted = std::make_shared<Submitted>();
   if (signature.count > 0) {
     job.input = input.bytes();

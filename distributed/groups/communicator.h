@@ -59,6 +59,12 @@ class Communicator final : public ShardGroup {
 
   dist::Work all_reduce(const Array& data, dist::ReduceOp op, std::string_view label);
   dist::Work all_gather(const Array& whole, const Array& own, std::string_view label);
+  /// Every rank's `own`, of any length, as one flat array.
+  Array gather_unequal(const Array& own, std::string_view label) override;
+  dist::Work all_to_all(const Array& output, const Array& input, std::string_view label);
+  /// Sends rank r the next `counts[r]` elements of `input`. Returns what each rank sent here.
+  std::vector<Array> exchange_unequal(const Array& input, const std::vector<std::int64_t>& counts,
+                                      std::string_view label);
   dist::Work reduce_scatter(const Array& own, const Array& whole, dist::ReduceOp op,
                             std::string_view label);
   dist::Work broadcast(const Array& data, int source, std::string_view label);
@@ -87,7 +93,11 @@ class Communicator final : public ShardGroup {
 
   void count(std::int64_t dist::CommStats::* calls);
   void count_bytes(std::int64_t bytes);
-  dist::Work submit(Signature signature, const Array& input = {}, const Array& output = {});
+  dist::Work submit(Signature signature, const Array& input = {}, const Array& output = {},
+                    std::vector<Route> routes = {});
+  /// Every rank's `lengths`, in rank order.
+  std::vector<std::int64_t> share_lengths(const std::vector<std::int64_t>& lengths,
+                                          std::string_view label);
   void carry_out(const Job& job, GpuTicket* ticket, Recorder* recorder);
   GpuLane& lane_for(Device device);
   void agree(int channels, const std::vector<const Communicator*>& groups);

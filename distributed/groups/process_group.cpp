@@ -1,5 +1,6 @@
 #include "shardgrad/distributed/groups/process_group.h"
 
+#include "shardgrad/autograd/ops/indexing.h"
 #include "shardgrad/autograd/tensor_impl.h"
 #include "shardgrad/core/cuda.h"
 #include "shardgrad/core/trace.h"
@@ -23,6 +24,10 @@ const Array& writable(const char* op, const Tensor& tensor) {
   return array;
 }
 
+bool apart(std::span<std::byte> a, std::span<std::byte> b) {
+  return !std::less()(a.data(), b.data() + b.size()) || !std::less()(b.data(), a.data() + a.size());
+}
+
 /// `part` may be this rank's own part of `whole`, but cannot overlap it in any other way.
 void check_parts(const char* op, const Tensor& whole, const Tensor& part,
                  const ProcessGroup& group) {
@@ -34,15 +39,30 @@ void check_parts(const char* op, const Tensor& whole, const Tensor& part,
         whole.device(), part.device());
   const std::span all = readable(op, whole).bytes();
   const std::span own = readable(op, part).bytes();
-  const bool apart = !std::less()(own.data(), all.data() + all.size()) ||
-                     !std::less()(all.data(), own.data() + own.size());
-  check(apart || own.data() == all.data() + group.rank() * own.size(),
+  check(apart(own, all) || own.data() == all.data() + group.rank() * own.size(),
         "{}: the tensors overlap, but not in this rank's own part", op);
 }
 
 void check_peer(const char* op, int peer, const ProcessGroup& group) {
   check(peer >= 0 && peer < group.size() && peer != group.rank(),
         "{}: the peer must be another rank of the {}, got {}", op, group.size(), peer);
+}
+
+Shape row_shape(const Tensor& rows) {
+  return rows.dim() == 0 ? Shape() : Shape(rows.shape().begin() + 1, rows.shape().end());
+}
+
+/// What must be equal on all ranks, for a label that the ranks compare.
+std::string describe_rows(const char* op, const Tensor& rows) {
+  check(row_shape(rows).numel() > 0, "{}: a row must have elements, got shape {}", op,
+        rows.shape());
+  return fmt::format("{} rows of shape {}", rows.dtype(), row_shape(rows));
+}
+
+Tensor as_rows_like(const Array& flat, const Tensor& rows) {
+  Shape shape = rows.dim() == 0 ? Shape{1} : rows.shape();
+  shape[0] = flat.numel() / row_shape(rows).numel();
+  return detail::wrap(flat.view(shape));
 }
 
 }  // namespace
@@ -115,6 +135,45 @@ Work ProcessGroup::reduce_scatter_async(const Tensor& output, const Tensor& inpu
   check_parts("reduce_scatter", input, output, *this);
   return communicator_->reduce_scatter(writable("reduce_scatter", output), detail::array_of(input),
                                        op, label);
+}
+
+Work ProcessGroup::all_to_all_async(const Tensor& output, const Tensor& input,
+                                    std::string_view label) const {
+  check(output.dtype() == input.dtype() && output.device() == input.device() &&
+            output.numel() == input.numel() && input.numel() % size() == 0,
+        "all_to_all: needs tensors of one dtype, device and size, which the {} ranks divide; got "
+        "{} {} on {} and {} {} on {}",
+        size(), output.dtype(), output.shape(), output.device(), input.dtype(), input.shape(),
+        input.device());
+  const Array& sent = readable("all_to_all", input);
+  const Array& received = writable("all_to_all", output);
+  check(apart(sent.bytes(), received.bytes()), "all_to_all: the tensors overlap");
+  return communicator_->all_to_all(received, sent, label);
+}
+
+Tensor ProcessGroup::all_gather(const Tensor& rows) const {
+  const Array own = kernels::contiguous(detail::array_of(rows));
+  return as_rows_like(communicator_->gather_unequal(own, describe_rows("all_gather", rows)), rows);
+}
+
+std::vector<Tensor> ProcessGroup::all_to_all(const std::vector<Tensor>& parts) const {
+  check(std::ssize(parts) == size(), "all_to_all: needs a part for each of the {} ranks, got {}",
+        size(), parts.size());
+  const std::string label = describe_rows("all_to_all", parts[0]);
+  std::vector<Tensor> flat;
+  std::vector<std::int64_t> counts;
+  for (const Tensor& part : parts) {
+    check(describe_rows("all_to_all", part) == label,
+          "all_to_all: the parts may differ only in dimension 0, got {} {} and {} {}",
+          parts[0].dtype(), parts[0].shape(), part.dtype(), part.shape());
+    flat.push_back(detail::wrap(detail::array_of(part)).flatten());
+    counts.push_back(part.numel());
+  }
+  std::vector<Tensor> received;
+  for (const Array& part :
+       communicator_->exchange_unequal(detail::array_of(cat(flat)), counts, label))
+    received.push_back(as_rows_like(part, parts[0]));
+  return received;
 }
 
 Work ProcessGroup::broadcast_async(const Tensor& tensor, int source, std::string_view label) const {

@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "shardgrad/autograd/tensor.h"
 
@@ -50,6 +51,7 @@ struct CommStats {
   std::int64_t receives = 0;
   /// Tensor data sent to other ranks by the collectives that have finished.
   std::int64_t bytes_sent = 0;
+  std::int64_t all_to_alls = 0;
 };
 
 /// A collective under way. Its tensors stay alive, and must be left alone, until `wait` returns.
@@ -101,6 +103,9 @@ class ProcessGroup {
   /// `output` gets the reduction of this rank's equal part of every `input`.
   Work reduce_scatter_async(const Tensor& output, const Tensor& input, ReduceOp op = ReduceOp::sum,
                             std::string_view label = {}) const;
+  /// `output` gets this rank's equal part of every `input`, in rank order.
+  Work all_to_all_async(const Tensor& output, const Tensor& input,
+                        std::string_view label = {}) const;
   Work broadcast_async(const Tensor& tensor, int source, std::string_view label = {}) const;
   Work barrier_async(std::string_view label = {}) const;
   /// Messages from one rank to another arrive in order, and do not wait for collectives or for
@@ -118,10 +123,21 @@ class ProcessGroup {
                       ReduceOp op = ReduceOp::sum) const {
     reduce_scatter_async(output, input, op).wait();
   }
+  void all_to_all(const Tensor& output, const Tensor& input) const {
+    all_to_all_async(output, input).wait();
+  }
   void broadcast(const Tensor& tensor, int source) const { broadcast_async(tensor, source).wait(); }
   void barrier() const { barrier_async().wait(); }
   void send(const Tensor& tensor, int destination) const { send_async(tensor, destination).wait(); }
   void recv(const Tensor& tensor, int source) const { recv_async(tensor, source).wait(); }
+
+  // For tensors whose dimension 0 differs between the ranks, and may be 0. The ranks first tell
+  // each other their lengths. These tensors need not be contiguous.
+
+  /// Every rank's `rows`, joined along dimension 0 in rank order. A scalar counts as one row.
+  [[nodiscard]] Tensor all_gather(const Tensor& rows) const;
+  /// Sends `parts[r]` to rank r, and returns what each rank sent to this one.
+  [[nodiscard]] std::vector<Tensor> all_to_all(const std::vector<Tensor>& parts) const;
 
  private:
   friend detail::Communicator;

@@ -23,9 +23,9 @@ Signature::Signature(Collective kind, const Array& data, std::string_view label,
 }
 
 const char* name_of(Collective kind) {
-  constexpr std::array names{
-      "all_reduce", "ring all_reduce", "all_gather", "reduce_scatter", "broadcast",
-      "send",       "barrier",         "leave"};
+  constexpr std::array names{"all_reduce",     "ring all_reduce", "all_gather",
+                             "reduce_scatter", "broadcast",       "send",
+                             "barrier",        "leave",           "all_to_all"};
   return names.at(static_cast<std::size_t>(kind));
 }
 

@@ -20,7 +20,8 @@ enum class Collective : std::uint8_t {
   broadcast,
   send,
   barrier,
-  leave
+  leave,
+  all_to_all
 };
 
 /// What a rank is about to do. Ranks compare these before they move any data.

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "shardgrad/autograd/ops/creation.h"
-#include "shardgrad/autograd/tensor_impl.h"
+#include "shardgrad/autograd/sharding.h"
 #include "shardgrad/core/check.h"
 #include "shardgrad/distributed/strategies/replicas.h"
 
@@ -23,27 +23,34 @@ std::function<void()> average_in(DType dtype, const Tensor& bucket, const dist::
 /// are full, its all-reduce starts, and runs while backward goes on.
 class Reducer {
  public:
-  Reducer(nn::NamedTensors parameters, dist::ProcessGroup group, dist::DDPOptions options,
-          std::shared_ptr<const StrategyControls> controls)
-      : group_(std::move(group)), options_(std::move(options)), controls_(std::move(controls)) {
-    for (auto& [name, tensor] : parameters)
+  Reducer(const nn::Module& model, dist::ProcessGroup group, dist::DDPOptions options,
+          std::function<void()> check_parameters)
+      : group_(std::move(group)),
+        options_(std::move(options)),
+        settings_(model.call_settings()),
+        check_parameters_(std::move(check_parameters)) {
+    for (auto& [name, tensor] : held_here(model.named_parameters()))
       parameters_.push_back({std::move(name), std::move(tensor)});
     build_buckets();
   }
 
-  void on_gradient(std::size_t parameter) {
-    if (!controls_->sync) return;
-    if (!pass_.armed()) begin_pass();
-    if (!parameters_[parameter].slot.defined()) return;  // frozen since its forward
-    --buckets_[parameters_[parameter].bucket].missing;
-    while (launched_ < buckets_.size() && buckets_[launched_].missing == 0) launch_next();
+  void before_write(std::size_t index) {
+    Parameter& parameter = parameters_[index];
+    parameter.written = true;
+    if (!parameter.counted) return;
+    // A backward inside this backward adds to a gradient whose bucket may be on its way already.
+    // What has been averaged is the same on all ranks, so the sum can be averaged once more.
+    wait_for_buckets();
+    needs_second_round_ = true;
   }
 
-  /// A backward pass that threw may have left some running.
-  void wait_for_buckets() {
-    for (Bucket& bucket : buckets_) {
-      if (bucket.finish) std::exchange(bucket.finish, nullptr)();
-    }
+  void on_gradient(std::size_t index) {
+    Parameter& parameter = parameters_[index];
+    if (!settings_->sync) return sharding::run_gradient_hooks(parameter.tensor);
+    if (!pass_.armed()) begin_pass();
+    if (!parameter.slot.defined()) return;  // frozen since its forward
+    if (!std::exchange(parameter.counted, true)) --buckets_[parameter.bucket].missing;
+    while (launched_ < buckets_.size() && buckets_[launched_].missing == 0) launch_next();
   }
 
  private:
@@ -52,6 +59,8 @@ class Reducer {
     Tensor tensor;
     Tensor slot;  // its gradient's place in a bucket; undefined while it is frozen
     std::size_t bucket = 0;
+    bool written = false;  // since the last average
+    bool counted = false;  // towards its bucket, in this pass
   };
   struct Bucket {
     std::vector<Parameter*> members;
@@ -78,7 +87,7 @@ class Reducer {
     for (Bucket& bucket : buckets_) {
       const Tensor& first = bucket.members[0]->tensor;
       bucket.flat = zeros({bucket.elements}, {.dtype = first.dtype(), .device = first.device()});
-      array_of(bucket.flat).storage().classify(MemoryKind::gradients);
+      sharding::count_as(bucket.flat, MemoryKind::gradients);
       std::int64_t offset = 0;
       for (Parameter* member : bucket.members) {
         member->slot = bucket.flat.slice(0, offset, offset + member->tensor.numel())
@@ -98,14 +107,15 @@ class Reducer {
   }
 
   void begin_pass() {
-    wait_for_buckets();
+    check_parameters_();
     const auto frozen_or_thawed = [](const Parameter& p) {
       return p.tensor.requires_grad() != p.slot.defined();
     };
     if (std::ranges::any_of(parameters_, frozen_or_thawed)) build_buckets();
     for (Bucket& bucket : buckets_) bucket.missing = bucket.members.size();
     launched_ = 0;
-    pass_.arm([this] { end_pass(); });
+    needs_second_round_ = false;
+    pass_.arm([this] { end_pass(); }, [this] { finish_round(); });
   }
 
   void launch_next() {
@@ -119,48 +129,77 @@ class Reducer {
                                      "the gradients from " + bucket.members.back()->name);
   }
 
+  void wait_for_buckets() {
+    for (Bucket& bucket : buckets_) {
+      if (bucket.finish) std::exchange(bucket.finish, nullptr)();
+    }
+  }
+
+  void finish_round() {
+    for (Parameter& parameter : parameters_) parameter.counted = false;
+    wait_for_buckets();
+  }
+
   void end_pass() {
     while (launched_ < buckets_.size()) launch_next();  // those that waited for an unused parameter
     std::vector<bool> used_here;
     used_here.reserve(parameters_.size());
     for (const Parameter& p : parameters_)
-      used_here.push_back(!p.slot.defined() || p.tensor.grad().defined());
-    UsageVote vote(group_, used_here);
-    wait_for_buckets();
+      used_here.push_back(p.written && p.tensor.grad().defined());
+    UsageVote vote(group_, std::move(used_here));
+    finish_round();
+
+    std::vector<Tensor> averaged;
     for (std::size_t i = 0; i < parameters_.size(); ++i) {
-      if (!used_here[i] && vote.used_anywhere(i))
-        parameters_[i].tensor.set_grad(parameters_[i].slot);
+      Parameter& parameter = parameters_[i];
+      if (parameter.slot.defined() && vote.used_anywhere(i)) {
+        if (!parameter.tensor.grad().defined()) parameter.tensor.set_grad(parameter.slot);
+        averaged.push_back(parameter.tensor);
+      }
+      parameter.written = false;
     }
+    if (needs_second_round_) {
+      for (launched_ = 0; launched_ < buckets_.size();) launch_next();
+      wait_for_buckets();
+    }
+    std::for_each(averaged.rbegin(), averaged.rend(), sharding::run_gradient_hooks);
   }
 
   dist::ProcessGroup group_;
   dist::DDPOptions options_;
-  std::shared_ptr<const StrategyControls> controls_;
+  std::shared_ptr<const nn::CallSettings> settings_;
+  std::function<void()> check_parameters_;
   std::vector<Parameter> parameters_;
   std::vector<Bucket> buckets_;
   std::size_t launched_ = 0;
+  bool needs_second_round_ = false;
   OncePerBackward pass_;
 };
 
 }  // namespace
 
-void attach_ddp(nn::Module& model, const dist::ProcessGroup& group, const dist::DDPOptions& options,
-                std::shared_ptr<const StrategyControls> controls) {
+void attach_ddp(const std::shared_ptr<nn::Module>& model, const dist::ProcessGroup& group,
+                const dist::DDPOptions& options) {
   check(options.bucket_cap_mb >= 0, "DDP: bucket_cap_mb cannot be negative, got {}",
         options.bucket_cap_mb);
-  make_replicas_equal("DDP", model, group);
-  const nn::NamedTensors parameters = held_here(model.named_parameters());
-  const auto reducer = std::make_shared<Reducer>(parameters, group, options, std::move(controls));
+  const auto reducer =
+      std::make_shared<Reducer>(*model, group, options, prepare_for_averaging("DDP", model, group));
 
-  // The model owns the reducer, which owns the parameters, so their hooks must not own it in turn.
-  model.register_forward_pre_hook(
-      [reducer](const std::vector<Tensor>& /*inputs*/) { reducer->wait_for_buckets(); });
+  // The model owns the reducer, which owns the parameters, so their callbacks must not own it in
+  // turn.
+  model->register_forward_pre_hook([reducer](const std::vector<Tensor>& /*inputs*/) {});
+  const std::weak_ptr weak = reducer;
+  const nn::NamedTensors parameters = held_here(model->named_parameters());
   for (std::size_t i = 0; i < parameters.size(); ++i) {
-    parameters[i].second.register_post_accumulate_grad_hook([i, weak = std::weak_ptr(reducer)] {
+    const auto before_write = [=] {
+      if (const auto alive = weak.lock()) alive->before_write(i);
+    };
+    const auto accumulated = [=] {
       const auto alive = weak.lock();
       check(alive != nullptr, "DDP: backward reached a parameter whose model no longer exists");
       alive->on_gradient(i);
-    });
+    };
+    sharding::take_over_gradient(parameters[i].second, {before_write, accumulated});
   }
 }
 

@@ -28,8 +28,8 @@ struct DDPOptions {
 }  // namespace dist
 
 namespace detail {
-void attach_ddp(nn::Module& model, const dist::ProcessGroup& group, const dist::DDPOptions& options,
-                std::shared_ptr<const StrategyControls> controls);
+void attach_ddp(const std::shared_ptr<nn::Module>& model, const dist::ProcessGroup& group,
+                const dist::DDPOptions& options);
 }
 
 namespace dist {
@@ -42,7 +42,7 @@ class DDP : public Parallel<T> {
  public:
   DDP(nn::Handle<T> model, const ProcessGroup& group, const DDPOptions& options = {})
       : Parallel<T>(std::move(model)) {
-    detail::attach_ddp(**this, group, options, this->controls());
+    detail::attach_ddp(this->shared(), group, options);
   }
 };
 

@@ -2,8 +2,9 @@
 
 #include "shardgrad/autograd/engine.h"
 #include "shardgrad/autograd/ops/creation.h"
+#include "shardgrad/autograd/sharding.h"
 #include "shardgrad/autograd/tensor_impl.h"
-#include "shardgrad/core/random.h"
+#include "shardgrad/nn/cross_sample.h"
 
 namespace shardgrad::detail {
 namespace {
@@ -35,6 +36,18 @@ std::vector<std::int64_t> agree_on_keys(const nn::NamedTensors& state,
   return shared.to_vector<std::int64_t>();
 }
 
+/// Lets modules such as BatchNorm take their statistics over all the ranks of `group`.
+void connect_cross_sample_modules(nn::Module& model, const dist::ProcessGroup& group) {
+  const std::vector<nn::CrossSampleModule*> modules = nn::cross_sample_modules(model);
+  if (modules.empty() || group.size() == 1) return;
+  // In a group of their own, these small sums do not queue behind gradients, whose collectives may
+  // also start at different points of backward on different ranks.
+  const auto all_reduce = [own = group.split(0)](const Tensor& tensor, const std::string& label) {
+    own.all_reduce_async(tensor, dist::ReduceOp::sum, label).wait();
+  };
+  for (nn::CrossSampleModule* module : modules) module->connect(all_reduce);
+}
+
 }  // namespace
 
 nn::NamedTensors held_here(nn::NamedTensors tensors) {
@@ -47,7 +60,8 @@ void make_replicas_equal(const char* wrapper, const nn::Module& model,
   nn::NamedTensors state = held_here(model.named_parameters());
   std::vector<bool> exists_here;
   for (const auto& [name, tensor] : state) {
-    const bool wrapped = leaf_of(wrapper, tensor).destination.defined();
+    const bool wrapped =
+        sharding::is_taken_over(tensor) || leaf_of(wrapper, tensor).destination.defined();
     check(!wrapped, "{}: parameter {} belongs to a model that is already wrapped", wrapper, name);
   }
   for (auto& buffer : held_here(model.named_buffers())) state.push_back(std::move(buffer));
@@ -68,6 +82,31 @@ void make_replicas_equal(const char* wrapper, const nn::Module& model,
   }
 }
 
+std::function<void()> prepare_for_averaging(const char* wrapper,
+                                            const std::shared_ptr<nn::Module>& model,
+                                            const dist::ProcessGroup& group) {
+  make_replicas_equal(wrapper, *model, group);
+  connect_cross_sample_modules(*model, group);
+  const auto check_parameters = [wrapper, weak = std::weak_ptr(model)] {
+    if (const auto alive = weak.lock())
+      refuse_new_parameters(wrapper, *alive, sharding::is_taken_over);
+  };
+  model->register_forward_pre_hook([=](const std::vector<Tensor>& /*inputs*/) {
+    if (is_grad_enabled()) check_parameters();
+  });
+  return check_parameters;
+}
+
+void refuse_new_parameters(const char* wrapper, const nn::Module& model,
+                           const std::function<bool(const Tensor&)>& known) {
+  for (const auto& [name, tensor] : held_here(model.named_parameters())) {
+    check(!tensor.requires_grad() || !tensor.is_leaf() || known(tensor),
+          "{}: parameter {} was added or replaced after the model was wrapped, so the ranks would "
+          "train it apart; change the model first, or copy values in with nn::init::copy_",
+          wrapper, name);
+  }
+}
+
 UsageVote::UsageVote(const dist::ProcessGroup& group, std::vector<bool> used_here)
     : used_(std::move(used_here)),
       votes_(from_data(used_)),
@@ -82,9 +121,28 @@ bool UsageVote::used_anywhere(std::size_t parameter) {
   return used_[parameter];
 }
 
-void OncePerBackward::arm(std::function<void()> at_end) {
-  const auto token = std::make_shared<bool>();
-  autograd::on_backward_end([token, at_end = std::move(at_end)] { at_end(); });
+struct OncePerBackward::Token {
+  Token() = default;
+  Token(const Token&) = delete;
+  Token& operator=(const Token&) = delete;
+  ~Token() {
+    try {
+      if (clean_up) clean_up();
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): a failed group fails again
+    }
+  }
+
+  std::function<void()> clean_up;
+};
+
+void OncePerBackward::arm(std::function<void()> at_end, std::function<void()> clean_up) {
+  // The engine destroys the callback, and with it the token, whether or not it has run it.
+  const auto token = std::make_shared<Token>();
+  autograd::on_backward_end([token, at_end = std::move(at_end)] {
+    at_end();
+    token->clean_up = nullptr;
+  });
+  token->clean_up = std::move(clean_up);
   token_ = token;
 }
 

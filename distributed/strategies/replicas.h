@@ -22,6 +22,17 @@ nn::NamedTensors held_here(nn::NamedTensors tensors);
 void make_replicas_equal(const char* wrapper, const nn::Module& model,
                          const dist::ProcessGroup& group);
 
+/// What DDP and FSDP both do first: `make_replicas_equal`, and connecting BatchNorm to the group.
+/// From now on each forward refuses parameters that the wrapper has not taken over. The result does
+/// the same, for backward: a program may call the model's parts and never the model.
+std::function<void()> prepare_for_averaging(const char* wrapper,
+                                            const std::shared_ptr<nn::Module>& model,
+                                            const dist::ProcessGroup& group);
+
+/// Throws if a parameter that would be trained is not `known` to the wrapper.
+void refuse_new_parameters(const char* wrapper, const nn::Module& model,
+                           const std::function<bool(const Tensor&)>& known);
+
 /// Learns which parameters got a gradient on any rank.
 class UsageVote {
  public:
@@ -41,10 +52,12 @@ class OncePerBackward {
  public:
   /// False again once the pass has ended, or has thrown.
   bool armed() const { return !token_.expired(); }
-  void arm(std::function<void()> at_end);
+  /// If the pass throws, `clean_up` runs instead, while the exception is on its way.
+  void arm(std::function<void()> at_end, std::function<void()> clean_up);
 
  private:
-  std::weak_ptr<void> token_;
+  struct Token;
+  std::weak_ptr<Token> token_;
 };
 
 }  // namespace shardgrad::detail

@@ -32,6 +32,15 @@ void check_collectives(ProcessGroup& world) {
     const sg::Tensor both = values(sg::zeros({2, 6}));
     world.all_gather(both, own());
     EXPECT_TRUE(identical(both, values(sg::stack({sg::arange(6) * 2, sg::arange(6) * 2 + 4}))));
+    const sg::Tensor swapped = values(sg::zeros({2, 3}));
+    world.all_to_all(swapped, own());
+    EXPECT_TRUE(identical(swapped, both.view({2, 2, 3}).select(1, world.rank())));
+    EXPECT_TRUE(identical(world.all_gather(own().slice(0, 0, 2 + 3 * world.rank())),
+                          sg::cat({both[0].slice(0, 0, 2), both[1].slice(0, 0, 5)})));
+    const auto parts =
+        world.all_to_all({own().slice(0, 0, 0), own().slice(0, 0, 4 - world.rank())});
+    EXPECT_TRUE(identical(parts[0], both[0].slice(0, 0, 4L * world.rank())));
+    EXPECT_TRUE(identical(parts[1], both[1].slice(0, 0, 3L * world.rank())));
     const sg::Tensor shared = own();
     world.broadcast(shared, 1);
     EXPECT_TRUE(identical(shared, both[1]));

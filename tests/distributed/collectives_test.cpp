@@ -68,6 +68,50 @@ TEST(Collectives, GatherAndBroadcastEveryDtype) {
   });
 }
 
+TEST(Collectives, AllToAllTransposesTheRanksParts) {
+  on_ranks(ranks, [](ProcessGroup& world) {
+    for (const sg::DType dtype : dtypes) {
+      for (const std::int64_t count : {0, 5}) {
+        const sg::Tensor received = sg::empty({ranks, count}, {.dtype = dtype});
+        world.all_to_all(received, values_of(world.rank(), ranks * count, dtype));
+        EXPECT_TRUE(identical(
+            received,
+            all_values(ranks * count, dtype).view({ranks, ranks, count}).select(1, world.rank())));
+      }
+    }
+    const sg::Tensor six = sg::ones({6});
+    EXPECT_TRUE(fails_with([&] { world.all_to_all(six, six); }, {"overlap"}));
+    EXPECT_TRUE(
+        fails_with([&] { world.all_to_all(sg::ones({4}), sg::ones({4})); }, {"3 ranks", "[4]"}));
+  });
+}
+
+TEST(Collectives, GatherAndExchangeUnequalLengths) {
+  on_ranks(ranks, [](ProcessGroup& world) {
+    for (const sg::DType dtype : dtypes) {
+      const auto rows = [&](int from, std::int64_t count) {
+        return values_of(from, 2 * count, dtype).view({2, count}).transpose(0, 1);
+      };
+      EXPECT_TRUE(
+          identical(world.all_gather(rows(world.rank(), std::array{4, 0, 1}.at(world.rank()))),
+                    sg::cat({rows(0, 4), rows(2, 1)})));
+      EXPECT_EQ(world.all_gather(rows(0, 0)).shape(), (sg::Shape{0, 2}));
+
+      // Rank 0 sends nothing, and each of the others more to a higher rank.
+      const int own = world.rank();
+      const auto received =
+          world.all_to_all({rows(own, own), rows(own, 2L * own), rows(own, 3L * own)});
+      for (int from = 0; from < ranks; ++from)
+        EXPECT_TRUE(identical(received.at(from), rows(from, (own + 1L) * from)));
+    }
+    EXPECT_TRUE(identical(world.all_gather(sg::tensor(world.rank())), sg::arange(ranks)));
+    EXPECT_TRUE(
+        fails_with([&] { std::ignore = world.all_to_all({sg::ones({1})}); }, {"3 ranks, got 1"}));
+    const ProcessGroup alone = world.split(world.rank());
+    EXPECT_TRUE(identical(alone.all_to_all({sg::arange(3)})[0], alone.all_gather(sg::arange(3))));
+  });
+}
+
 TEST(Collectives, WorkInPlace) {
   on_ranks(ranks, [](ProcessGroup& world) {
     const sg::Tensor whole = values_of(world.rank(), ranks * 7, sg::float32).view({ranks, 7});

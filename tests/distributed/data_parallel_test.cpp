@@ -1,3 +1,4 @@
+#include <atomic>
 #include <latch>
 
 #include "distributed/models.h"
@@ -56,6 +57,36 @@ TEST(DataParallel, RunsReplicasAtOnceAndJoinsEveryOutput) {
   const sg::Tensor dropped = model(sg::ones({3, 64}), sg::zeros({}), nullptr).first;
   EXPECT_FALSE(identical(dropped[0], dropped[1]));
   EXPECT_FALSE(identical(dropped, model(sg::ones({3, 64}), sg::zeros({}), nullptr).first));
+}
+
+TEST(DataParallel, RunsItsReplicasAndTheirHooksThroughAPlainHandle) {
+  std::atomic<int> from_factory = 0;
+  const DataParallel wrapper(
+      [&] {
+        auto made = factory();
+        made->register_forward_pre_hook([&](const std::vector<sg::Tensor>&) { ++from_factory; });
+        return made;
+      },
+      devices);
+  const sg::nn::Handle<Stack>& model = wrapper;
+  const auto plain = factory();
+  std::vector<std::int64_t> rows;
+  const sg::HookHandle counting = (*model->blocks)[1]->register_forward_pre_hook(
+      [&](const std::vector<sg::Tensor>& inputs) { rows.push_back(inputs[0].size(0)); });
+  for (const auto& each : {model, plain}) {
+    (*each->blocks)[0]->layer->register_forward_hook(
+        [](std::vector<sg::Tensor>& outputs) { outputs[0] = outputs[0] * 3; });
+  }
+  const sg::Tensor x = sg::sin(sg::arange(7 * 32).view({7, 32}));
+  EXPECT_TRUE(close(model(x), plain(x)));
+  EXPECT_THAT(rows, testing::UnorderedElementsAre(3, 2, 2));
+  EXPECT_EQ(from_factory, 3);
+  counting.remove();
+  model(x);
+  EXPECT_EQ(rows.size(), 3);
+
+  (*model->blocks)[2]->layer = sg::nn::make<sg::nn::Linear>(32, 32);
+  EXPECT_TRUE(fails_with([&] { model(x); }, {"blocks.2.layer", "replaced"}));
 }
 
 TEST(DataParallel, PassesErrorsOnAndRecovers) {

@@ -176,4 +176,11 @@ TEST(Faults, AKilledRankIsNamedByTheLauncherAndByTheOthers) {
 
 TEST(Faults, AnyExceptionNamesItsRank) { expect_job_to_end({}, "ThrowsSomethingElse", "(rank 1)"); }
 
+TEST(Faults, RowsOfDifferentShapesAreNotGathered) {
+  const auto job = [](sg::dist::ProcessGroup& world) {
+    std::ignore = world.all_gather(sg::ones({6 - 2 * world.rank(), 2 + world.rank()}));
+  };
+  EXPECT_TRUE(fails_with([&] { on_ranks(2, job); }, {"rows of shape [2]", "rows of shape [3]"}));
+}
+
 }  // namespace

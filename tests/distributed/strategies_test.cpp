@@ -2,27 +2,13 @@
 
 #include <random>
 
-#include "distributed/models.h"
+#include "distributed/wrapping.h"
 
 namespace {
 
 using namespace support;
 namespace dist = sg::dist;
 using dist::ProcessGroup;
-using Names = std::vector<std::string>;
-
-const Names over_ranks{"ddp", "zero1", "zero2", "fsdp", "hsdp"};
-
-/// Hybrid sharding is over pairs, where the ranks allow.
-template <class Model>
-dist::Parallel<Model> wrap(const std::string& strategy, const sg::nn::Handle<Model>& model,
-                           const ProcessGroup& world, dist::FSDPOptions options = {}) {
-  if (strategy == "ddp") return dist::DDP(model, world, {.bucket_cap_mb = 1e-3});
-  if (strategy == "zero1") options.sharding_strategy = dist::ShardingStrategy::zero1;
-  if (strategy == "zero2") options.sharding_strategy = dist::ShardingStrategy::zero2;
-  if (strategy == "hsdp") options.shard_size = world.size() % 2 == 0 ? 2 : 1;
-  return dist::FSDP(model, world, options);
-}
 
 TEST(Strategies, HoldAndSendWhatTheFormulasSay) {
   constexpr double p = 8 * (64 * 64 + 64) + 64;
@@ -78,10 +64,36 @@ TEST(Strategies, PutOffWhatTheyCanUnderNoSync) {
 }
 
 TEST(Strategies, NeverShowStaleWeights) {
-  on_ranks(2, [](ProcessGroup& world) {
-    const auto model = wrap("zero2", make_stack(2, 8), world);
+  const std::vector<std::function<void(const sg::nn::Module&)>> updates{
+      [](const auto& model) { sg::optim::SGD(model.parameters(), {.lr = 0.1}).step(); },
+      [](const sg::nn::Module& model) {
+        for (const sg::Tensor& parameter : model.parameters()) {  // no version counter sees this
+          auto* values = parameter.local().data_ptr<float>();
+          for (const float grad : parameter.grad().to_vector<float>()) *values++ -= 0.1F * grad;
+        }
+      },
+      [](const auto& model) { sg::nn::init::constant_(model.parameters()[1], 0.25); },
+      [](const auto& model) { model.parameters()[0].local().mul_(2); }};
+  under_every_strategy(4, [&](const std::string& strategy, ProcessGroup& world) {
+    const auto plain = make_stack(2, 8);
+    const auto model = wrap(strategy, make_stack(2, 8), world);
+    for (std::size_t i = 0; i < updates.size(); ++i) {
+      const sg::Tensor before = plain(input_of(0, 8));
+      for (const auto& each : std::vector<sg::nn::Handle<Stack>>{plain, model}) {
+        if (i < 2) each(input_of(0, 8)).sum().backward();  // else the root is still gathered
+        updates[i](*each);
+      }
+      ASSERT_FALSE(close(plain(input_of(0, 8)), before));
+      EXPECT_TRUE(close(model(input_of(0, 8)), plain(input_of(0, 8)))) << "update " << i;
+    }
     model(input_of(0, 8)).sum().backward();
+    if (strategy == "ddp") return;
     EXPECT_TRUE(fails_with([&] { model->scale.sum(); }, {"sharded"}));
+  });
+}
+
+TEST(Strategies, RefuseAShardSizeThatDoesNotDivideTheRanks) {
+  on_ranks(2, [](ProcessGroup& world) {
     EXPECT_TRUE(fails_with([&] { dist::FSDP(make_stack(1, 2), world, {.shard_size = 3}); },
                            {"3 does not divide the 2 ranks"}));
   });

@@ -35,6 +35,11 @@ class Ticket final : public GpuTicket {
 
 /// What a rank sends in NCCL's ring algorithms.
 std::int64_t ring_traffic(const Job& job, int rank, int size) {
+  if (!job.routes.empty()) {
+    std::int64_t sent = -job.routes[rank].sent.size;
+    for (const Route& route : job.routes) sent += route.sent.size;
+    return sent;
+  }
   const std::int64_t whole = std::max(std::ssize(job.input), std::ssize(job.output));
   if (job.signature.kind == Collective::broadcast || job.signature.kind == Collective::send)
     return (rank + 1) % size == job.signature.source ? 0 : whole;
@@ -93,14 +98,16 @@ class Lane final : public GpuLane {
 
   void run_through_host(const Job& job) {
     const auto copy = [&](Bytes to, Bytes from, cudaMemcpyKind kind) {
+      if (from.empty()) return;
       check_cuda(cudaMemcpyAsync(to.data(), from.data(), from.size(), kind, stream_),
                  "cudaMemcpyAsync");
       check_cuda(cudaStreamSynchronize(stream_), "cudaStreamSynchronize");
     };
-    const bool one_buffer = job.input.size() == job.output.size();
+    const bool one_buffer = job.routes.empty() && job.input.size() == job.output.size();
     staging_.resize(job.input.size() + (one_buffer ? 0 : job.output.size()));
-    const Job staged{job.signature, Bytes(staging_).first(job.input.size()),
-                     Bytes(staging_).last(job.output.size())};
+    Job staged = job;
+    staged.input = Bytes(staging_).first(job.input.size());
+    staged.output = Bytes(staging_).last(job.output.size());
     copy(staged.input, job.input, cudaMemcpyDeviceToHost);
     host_.run(staged);
     copy(job.output, staged.output, cudaMemcpyHostToDevice);

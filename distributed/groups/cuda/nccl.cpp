@@ -21,6 +21,10 @@ struct Api {
   SHARDGRAD_VENDOR_FUNCTION(library, ncclAllGather);
   SHARDGRAD_VENDOR_FUNCTION(library, ncclReduceScatter);
   SHARDGRAD_VENDOR_FUNCTION(library, ncclBroadcast);
+  SHARDGRAD_VENDOR_FUNCTION(library, ncclGroupStart);
+  SHARDGRAD_VENDOR_FUNCTION(library, ncclGroupEnd);
+  SHARDGRAD_VENDOR_FUNCTION(library, ncclSend);
+  SHARDGRAD_VENDOR_FUNCTION(library, ncclRecv);
 };
 
 const Api& api() {
@@ -73,7 +77,25 @@ Nccl::~Nccl() {
   if (communicator_ != nullptr) api().ncclCommAbort(communicator_);
 }
 
+/// The sends and receives of one group progress together, so their order cannot deadlock.
+ncclResult_t Nccl::follow_routes(const Job& job) {
+  ncclResult_t status = api().ncclGroupStart();
+  const auto fine = [&] { return status == ncclSuccess || status == ncclInProgress; };
+  for (int peer = 0; peer < settings_.size; ++peer) {
+    const Bytes sent = job.routes[peer].sent.in(job.input);
+    const Bytes received = job.routes[peer].received.in(job.output);
+    if (fine() && !sent.empty())
+      status = api().ncclSend(sent.data(), sent.size(), ncclUint8, peer, communicator_, stream_);
+    if (fine() && !received.empty())
+      status =
+          api().ncclRecv(received.data(), received.size(), ncclUint8, peer, communicator_, stream_);
+  }
+  const ncclResult_t ended = api().ncclGroupEnd();
+  return fine() ? ended : status;
+}
+
 ncclResult_t Nccl::call(const Job& job) {
+  if (!job.routes.empty()) return follow_routes(job);
   const Signature& signature = job.signature;
   const ncclDataType_t type = nccl_type(signature.dtype);
   const ncclRedOp_t op = nccl_op(signature.op, signature.dtype);

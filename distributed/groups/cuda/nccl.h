@@ -38,6 +38,7 @@ class Nccl {
   };
 
   ncclResult_t call(const Job& job);
+  ncclResult_t follow_routes(const Job& job);
   void settle(ncclResult_t status, const std::string& what);
   void watch(const std::stop_token& stop);
   void inspect();

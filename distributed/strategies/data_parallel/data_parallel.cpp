@@ -1,6 +1,7 @@
 #include "shardgrad/distributed/strategies/data_parallel/data_parallel.h"
 
 #include <algorithm>
+#include <set>
 
 #include "shardgrad/autograd/ops/elementwise.h"
 #include "shardgrad/autograd/ops/indexing.h"
@@ -11,6 +12,7 @@
 #include "shardgrad/core/stream.h"
 #include "shardgrad/distributed/data/share.h"
 #include "shardgrad/kernels/threads.h"
+#include "shardgrad/nn/cross_sample.h"
 
 namespace shardgrad::detail {
 namespace {
@@ -21,10 +23,12 @@ nn::NamedTensors state_of(const nn::Module& model) {
   return state;
 }
 
-void copy_modes(const nn::Module& from, nn::Module& to) {
-  to.train(from.training());
-  for (std::size_t i = 0; i < from.named_children().size(); ++i)
-    copy_modes(*from.named_children()[i].second, *to.named_children().at(i).second);
+/// The model and all modules below it, each before its children.
+std::vector<nn::Module*> modules_of(nn::Module& model) {
+  std::vector<nn::Module*> modules;
+  model.apply([&](nn::Module& module) { modules.push_back(&module); });
+  std::ranges::reverse(modules);
+  return modules;
 }
 
 /// Draws for `share` of `batch` rows what one device would draw for those rows.
@@ -47,31 +51,31 @@ Tensor joined(const std::vector<Tensor>& parts, const std::vector<Share>& shares
   return sum(stack(weighted));
 }
 
-}  // namespace
-
-class Replicas::Replica {
+/// A copy of the model on one device, with the thread that runs it.
+class Replica {
  public:
-  Replica(std::shared_ptr<nn::Module> own, Device own_device)
-      : module(std::move(own)), device(own_device) {
-    module->to(device);
+  Replica(nn::Module& own, Device own_device) : module(own), device(own_device) {
+    module.to(device);
   }
 
   /// Its parameters become differentiable copies of the model's, so backward needs nothing special.
-  void imitate(const nn::Module& model) const {
+  void imitate(nn::Module& model) const {
     const nn::NamedTensors originals = state_of(model);
-    const nn::NamedTensors own = state_of(*module);
+    const nn::NamedTensors own = state_of(module);
     const auto shape = [](const auto& named) {
       return std::pair(named.first, named.second.shape());
     };
     check(std::ranges::equal(originals, own, {}, shape, shape),
-          "DataParallel: the factory made different models");
+          "DataParallel: the factory made different models, or the model has changed since");
     for (std::size_t i = 0; i < own.size(); ++i) {
       const Tensor& original = originals[i].second;
       const Tensor copy = original.device() == device ? original.clone() : original.to(device);
       array_of(copy).storage().classify(MemoryKind::weights);
       impl_of(own[i].second) = std::move(impl_of(copy));
     }
-    copy_modes(model, *module);
+    const std::vector<nn::Module*> modes = modules_of(model);
+    const std::vector<nn::Module*> own_modules = modules_of(module);
+    for (std::size_t i = 0; i < modes.size(); ++i) own_modules[i]->train(modes[i]->training());
   }
 
   /// Runs `task` on this replica's thread, in the caller's modes and on its account.
@@ -88,34 +92,78 @@ class Replicas::Replica {
     });
   }
 
-  std::shared_ptr<nn::Module> module;
+  nn::Module& module;
   Device device;
 
  private:
   Stream thread_;
 };
 
-Replicas::Replicas(const std::function<std::shared_ptr<nn::Module>()>& factory,
-                   const std::vector<Device>& devices) {
-  check(!devices.empty(), "DataParallel: needs at least one device");
-  replicas_.push_back(std::make_unique<Replica>(factory(), devices[0]));
-  // What is initialised later must not depend on the number of replicas.
-  const Scoped unchanged(Generator::current(), Generator(Generator::current()));
-  for (std::size_t i = 1; i < devices.size(); ++i) {
-    const std::shared_ptr<nn::Module> module = factory();
-    check(module != first(), "DataParallel: the factory must make a new model each time");
-    replicas_.push_back(std::make_unique<Replica>(module, devices[i]));
+/// The model, which owns this, and its copies.
+class Replicas {
+ public:
+  Replicas(nn::Module& model, Device device) : model_(model) {
+    replicas_.push_back(std::make_unique<Replica>(model, device));
+    model.apply([&](const nn::Module& module) {
+      for (const auto& [name, child] : module.named_children()) children_.push_back(child);
+    });
   }
+
+  void add(std::shared_ptr<nn::Module> copy, Device device);
+  std::vector<Tensor> scatter_and_gather(const std::vector<Tensor>& inputs,
+                                         const nn::CallSettings::CallReplica& forward) const;
+
+ private:
+  void check_children() const;
+
+  nn::Module& model_;
+  std::vector<std::shared_ptr<nn::Module>> children_;  // at all depths, when the copies were made
+  std::vector<std::shared_ptr<nn::Module>> copies_;
+  std::vector<std::unique_ptr<Replica>> replicas_;
+};
+
+void Replicas::add(std::shared_ptr<nn::Module> copy, Device device) {
+  check(copy.get() != &model_, "DataParallel: the factory must make a new model each time");
+  const std::vector<nn::Module*> originals = modules_of(model_);
+  const std::vector<nn::Module*> own = modules_of(*copy);
+  check(own.size() == originals.size(), "DataParallel: the factory made different models");
+  std::set<const nn::Module*> seen;  // a module may have several parents
+  for (std::size_t i = 0; i < own.size(); ++i) {
+    if (own[i] != originals[i] && seen.insert(own[i]).second)
+      originals[i]->share_later_hooks_with(*own[i]);
+  }
+  for (nn::Module* each : {&model_, copy.get()}) {
+    for (nn::CrossSampleModule* module : nn::cross_sample_modules(*each)) {
+      module->connect([](const Tensor& /*tensor*/, const std::string& label) {
+        fail(
+            "DataParallel: {} would cover one replica's samples only; use DDP, or GroupNorm in "
+            "place of BatchNorm",
+            label);
+      });
+    }
+  }
+  replicas_.push_back(std::make_unique<Replica>(*copies_.emplace_back(std::move(copy)), device));
 }
 
-Replicas::~Replicas() = default;
+void Replicas::check_children() const {
+  std::size_t next = 0;
+  model_.apply([&](const nn::Module& module) {
+    for (const auto& [name, child] : module.named_children()) {
+      check(
+          copies_.empty() || (next < children_.size() && children_[next++] == child),
+          "DataParallel: module {} was added or replaced after the replicas were made; do that in "
+          "the factory",
+          child->path());
+    }
+  });
+}
 
-const std::shared_ptr<nn::Module>& Replicas::first() const { return replicas_[0]->module; }
-
-void Replicas::scatter_and_gather(const std::vector<TensorSlots>& inputs, const Forward& forward) {
-  check(!inputs[0].empty() && inputs[0][0]->dim() > 0,
+std::vector<Tensor> Replicas::scatter_and_gather(
+    const std::vector<Tensor>& inputs, const nn::CallSettings::CallReplica& forward) const {
+  check(!inputs.empty() && inputs[0].dim() > 0,
         "DataParallel: the first tensor argument needs a dimension of samples");
-  const std::int64_t batch = inputs[0][0]->size(0);
+  check_children();
+  const std::int64_t batch = inputs[0].size(0);
   const std::int64_t active = std::clamp<std::int64_t>(batch, 1, std::ssize(replicas_));
 
   Generator& callers = Generator::current();
@@ -124,25 +172,26 @@ void Replicas::scatter_and_gather(const std::vector<TensorSlots>& inputs, const 
                                                       : BatchPosition{callers.draw({}).key});
   std::vector<Share> shares;
   std::vector<Generator> generators;
+  std::vector<std::vector<Tensor>> own_inputs(active);
   for (std::int64_t i = 0; i < active; ++i) {
     const Share share = shares.emplace_back(Share::equal(batch, i, active));
     generators.push_back(generator_for(callers, share, batch));
-    if (i > 0) replicas_[i]->imitate(*first());
-    for (Tensor* input : inputs[i]) {
-      const bool divided = input->dim() > 0 && input->size(0) == batch;
-      *input =
-          (divided ? input->slice(0, share.first, share.end()) : *input).to(replicas_[i]->device);
+    if (i > 0) replicas_[i]->imitate(model_);
+    for (const Tensor& input : inputs) {
+      const bool divided = input.dim() > 0 && input.size(0) == batch;
+      own_inputs[i].push_back(
+          (divided ? input.slice(0, share.first, share.end()) : input).to(replicas_[i]->device));
     }
   }
 
-  std::vector<TensorSlots> outputs(active);
+  std::vector<std::vector<Tensor>> outputs(active);
   std::vector<std::exception_ptr> failures(active);
   std::vector<Event> running;
   for (std::int64_t i = 0; i < active; ++i) {
     const auto task = [&, i] {
       Generator::current() = generators[i];
       try {
-        outputs[i] = forward(i, replicas_[i]->module);
+        outputs[i] = forward(replicas_[i]->module, own_inputs[i]);
       } catch (...) {
         failures[i] = std::current_exception();
       }
@@ -164,9 +213,25 @@ void Replicas::scatter_and_gather(const std::vector<TensorSlots>& inputs, const 
   for (std::size_t k = 0; k < outputs[0].size(); ++k) {
     std::vector<Tensor> parts;
     parts.reserve(active);
-    for (const TensorSlots& own : outputs) parts.push_back(own[k]->to(replicas_[0]->device));
-    *outputs[0][k] = joined(parts, shares);
+    for (const auto& own : outputs) parts.push_back(own[k].to(replicas_[0]->device));
+    outputs[0][k] = joined(parts, shares);
   }
+  return outputs[0];
+}
+
+}  // namespace
+
+std::shared_ptr<nn::Module> make_replicated(
+    const std::function<std::shared_ptr<nn::Module>()>& factory,
+    const std::vector<Device>& devices) {
+  check(!devices.empty(), "DataParallel: needs at least one device");
+  std::shared_ptr<nn::Module> model = factory();
+  const auto replicas = std::make_shared<Replicas>(*model, devices[0]);
+  // What is initialised later must not depend on the number of replicas.
+  const Scoped unchanged(Generator::current(), Generator(Generator::current()));
+  for (std::size_t i = 1; i < devices.size(); ++i) replicas->add(factory(), devices[i]);
+  model->call_settings()->replicate = std::bind_front(&Replicas::scatter_and_gather, replicas);
+  return model;
 }
 
 }  // namespace shardgrad::detail

@@ -2,41 +2,44 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
-#include "shardgrad/distributed/groups/communicator.h"
+#include "shardgrad/core/array.h"
 #include "shardgrad/distributed/strategies/fsdp/fsdp.h"
 #include "shardgrad/distributed/strategies/replicas.h"
 
 namespace shardgrad::detail {
 
 struct ShardingGroups {
-  std::shared_ptr<Communicator> shards;
-  std::shared_ptr<Communicator> copies;  // under hybrid sharding: the owners of the same shard
+  dist::ProcessGroup shards;
+  std::optional<dist::ProcessGroup> copies;  // under hybrid sharding: the owners of the same shard
 };
 
-/// A unit's parameters, side by side in one padded buffer of which each rank keeps an equal shard.
-/// The parameters are views of that buffer and their gradients of a second, so nothing is packed or
-/// unpacked; the buffers' memory comes and goes beneath the views. ZeRO-2 and ZeRO-1 only hide
-/// the weights, or both, and then the shard is a part of the hidden buffer.
+/// Parameters of one dtype, side by side in a padded buffer of which each rank keeps an equal
+/// shard. The parameters are views of that buffer and their gradients of a second, so nothing is
+/// packed or unpacked; the buffers' memory comes and goes beneath the views. ZeRO-2 and ZeRO-1 only
+/// hide the weights, or both, and then the shard is a part of the hidden buffer.
 class FlatParameters {
  public:
-  FlatParameters(std::string name, const nn::NamedTensors& parameters, ShardingGroups groups,
-                 const dist::FSDPOptions& options);
+  FlatParameters(std::string name, const std::vector<Tensor>& parameters,
+                 const ShardingGroups& groups, const dist::FSDPOptions& options);
 
-  const std::string& name() const { return name_; }
+  // The weights.
+
   bool is_part_of_weights(const Tensor& tensor) const;
-
-  /// Does nothing if the weights are there and the shard has not changed since.
+  /// Sends nothing if the whole weights are still there and the shard has not changed since.
   void start_gather();
   void finish_gather() { gathering_.wait(); }
   void release_weights();
 
+  // The gradients, in the order of a backward pass.
+
   /// Gives backward somewhere to write, unless everything is frozen.
   void open_gradients();
   bool has_unreduced_gradients() const {
-    return !members_.empty() && gradients_.storage().resident() && !reduced_.defined();
+    return gradients_.storage().resident() && !reduced_.defined();
   }
   /// Averages what backward wrote, and adds this rank's part to the gradient's shard.
   void start_reduce();
@@ -45,13 +48,15 @@ class FlatParameters {
   /// Under hybrid sharding, averages over the copies what the shard has received since last time.
   void start_sync();
   void finish_sync() { syncing_.wait(); }
-  /// Drops what an abandoned backward pass left.
-  void discard_gradients();
-
-  /// Appends whether this rank has a reason to keep each parameter's gradient.
-  void report_usage(std::vector<bool>& used) const;
-  /// Drops the gradients that no rank has a reason to keep, and returns the next unit's `first`.
-  std::size_t settle_usage(UsageVote& vote, std::size_t first);
+  /// Appends whether backward reached each parameter on this rank.
+  void report_usage(std::vector<bool>& reached) const;
+  /// Appends to `used` the parameters that backward reached on any rank, and takes back the zero
+  /// gradients of the others. Returns where the next buffer's votes begin.
+  std::size_t settle_usage(UsageVote& vote, std::size_t first, std::vector<Tensor>& used);
+  /// After a backward pass that threw.
+  void abandon_gradients();
+  /// An optimizer may now write to the shard through a pointer, which no version counter sees.
+  void expect_update();
 
  private:
   struct Member {
@@ -59,28 +64,33 @@ class FlatParameters {
     std::int64_t offset;  // in the whole buffer
     std::int64_t local_offset = 0;
     std::int64_t local_count = 0;
-    bool unproven = false;  // it has a gradient only because its unit was reduced
+    bool reached = false;      // by this backward pass, on this rank
+    bool provisional = false;  // it had no gradient before this pass reduced the buffer
   };
 
   static Array whole_part(const Array& whole, const Member& member);
+  static Array local_part(const Array& shard, const Member& member);
   Array own_shard(const Array& whole) const;
-  void make_buffers(std::int64_t elements, const dist::FSDPOptions& options);
+  bool is_frozen() const;
+  bool has_gradients() const;
 
   std::string name_;
   std::shared_ptr<Communicator> group_;
   std::shared_ptr<Communicator> copies_;
+  bool keeps_whole_gradients_;
   std::vector<Member> members_;
 
-  std::int64_t shard_size_ = 0;
   Array shard_;
   Array weights_;
-  std::optional<std::uint64_t> gathered_version_;
+  std::optional<std::uint64_t> gathered_version_;  // of the shard
+  bool update_expected_ = false;
   dist::Work gathering_;
 
   Array grad_shard_;
   Array gradients_;
   Array reduced_;  // where the running reduce-scatter delivers
   dist::Work reducing_;
+  bool reduced_in_this_pass_ = false;
   bool unsynced_ = false;
   dist::Work syncing_;
 };

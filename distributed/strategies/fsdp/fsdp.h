@@ -59,9 +59,8 @@ struct FSDPOptions {
 }  // namespace dist
 
 namespace detail {
-void attach_fsdp(nn::Module& model, const dist::ProcessGroup& group,
-                 const dist::FSDPOptions& options,
-                 const std::shared_ptr<StrategyControls>& controls);
+void attach_fsdp(const std::shared_ptr<nn::Module>& model, const dist::ProcessGroup& group,
+                 const dist::FSDPOptions& options);
 }
 
 namespace dist {
@@ -69,12 +68,13 @@ namespace dist {
 /// Each of N ranks owns 1/N of the weights, the gradients and the optimizer's state. Parameters
 /// keep their names and shapes; `local()` and `grad()` give this rank's slice, and `state_dict()`
 /// gathers. Reading one outside its unit's forward throws. All ranks run the same units in order.
+/// Parameters that are frozen before wrapping get no gradient memory and are never reduced.
 template <class T>
 class FSDP : public Parallel<T> {
  public:
   FSDP(nn::Handle<T> model, const ProcessGroup& group, const FSDPOptions& options = {})
       : Parallel<T>(std::move(model)) {
-    detail::attach_fsdp(**this, group, options, this->controls());
+    detail::attach_fsdp(this->shared(), group, options);
   }
 };
 

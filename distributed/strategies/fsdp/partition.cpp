@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <map>
 
-#include "shardgrad/autograd/tensor_impl.h"
+#include "shardgrad/autograd/sharding.h"
 #include "shardgrad/distributed/strategies/replicas.h"
 #include "shardgrad/nn/containers.h"
 
@@ -19,7 +19,8 @@ bool can_be_unit(const nn::Module& module) {
 
 std::int64_t parameters_outside_units(const nn::Module& module, std::int64_t least) {
   std::int64_t count = 0;
-  for (const auto& [name, parameter] : module.named_parameters(false)) count += parameter.numel();
+  for (const auto& [name, parameter] : module.named_parameters(false))
+    count += parameter.full_shape().numel();
   for (const auto& [name, child] : module.named_children()) {
     const std::int64_t inner = parameters_outside_units(*child, least);
     if (inner < least || !can_be_unit(*child)) count += inner;
@@ -33,7 +34,7 @@ class Partitioner {
 
   void visit(nn::Module& module, const Chain& chain) {
     for (const auto& [name, parameter] : module.named_parameters(false)) {
-      Chain& common = around_.try_emplace(&impl_of(parameter), chain).first->second;
+      Chain& common = around_.try_emplace(sharding::identity(parameter), chain).first->second;
       std::erase_if(common, [&](nn::Module* unit) { return std::ranges::count(chain, unit) == 0; });
     }
     for (const auto& [name, child] : module.named_children()) {
@@ -44,7 +45,7 @@ class Partitioner {
   }
 
   nn::Module* owner(const Tensor& parameter) const {
-    return around_.at(&impl_of(parameter)).back();
+    return around_.at(sharding::identity(parameter)).back();
   }
 
  private:
@@ -55,8 +56,21 @@ class Partitioner {
   }
 
   const dist::WrapPolicy& policy_;
-  std::map<const TensorImpl*, Chain> around_;
+  std::map<const void*, Chain> around_;
 };
+
+/// Ranks that hold the same parameter must shard it alike, so it cannot lie beside parameters that
+/// differ between them. Two pipeline stages share a tied one and nothing else; tensor-parallel
+/// ranks share all that are not split, and differ in those that are split unevenly.
+bool needs_own_buffer(const Tensor& parameter) {
+  return sharding::is_tied(parameter) || sharding::is_split_unevenly(parameter);
+}
+
+/// Frozen parameters lie apart, so that nothing is reduced for them, or gathered again under ZeRO.
+bool can_share_buffer(const Tensor& a, const Tensor& b) {
+  return a.dtype() == b.dtype() && a.device() == b.device() &&
+         a.requires_grad() == b.requires_grad() && !needs_own_buffer(a) && !needs_own_buffer(b);
+}
 
 }  // namespace
 
@@ -64,13 +78,15 @@ std::vector<UnitPlan> partition_into_units(nn::Module& model, const dist::WrapPo
   Partitioner partitioner(policy);
   partitioner.visit(model, {&model});
   std::vector<UnitPlan> plans{{&model, {}}};
-  for (auto& named : held_here(model.named_parameters())) {
-    nn::Module* owner = partitioner.owner(named.second);
-    const bool tied = placement_of(named.second).tied;
-    auto plan = std::ranges::find_if(
-        plans, [&](const UnitPlan& p) { return p.module == owner && !p.tied && !tied; });
-    if (plan == plans.end()) plan = plans.insert(plan, {owner, {}, tied});
-    plan->parameters.push_back(std::move(named));
+  for (const auto& named : held_here(model.named_parameters())) {
+    const Tensor& parameter = named.second;
+    nn::Module* owner = partitioner.owner(parameter);
+    auto plan = std::ranges::find(plans, owner, &UnitPlan::module);
+    if (plan == plans.end()) plan = plans.insert(plan, {owner, {}});
+    auto buffer = std::ranges::find_if(
+        plan->buffers, [&](const auto& others) { return can_share_buffer(others[0], parameter); });
+    if (buffer == plan->buffers.end()) buffer = plan->buffers.emplace(buffer);
+    buffer->push_back(parameter);
   }
   return plans;
 }

@@ -8,9 +8,8 @@ namespace shardgrad::detail {
 
 struct UnitPlan {
   nn::Module* module;
-  nn::NamedTensors parameters;
-  /// A parameter that two pipeline stages share has a buffer to itself, so both shard it alike.
-  bool tied = false;
+  /// The parameters, in sets that can share a flat buffer.
+  std::vector<std::vector<Tensor>> buffers;
 };
 
 /// The model's own unit, which may be empty, and then the others that own a parameter. A parameter

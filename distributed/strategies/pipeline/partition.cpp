@@ -2,7 +2,8 @@
 #include <numeric>
 #include <set>
 
-#include "shardgrad/autograd/tensor_impl.h"
+#include "shardgrad/autograd/placement.h"
+#include "shardgrad/autograd/sharding.h"
 #include "shardgrad/distributed/groups/communicator.h"
 #include "shardgrad/distributed/strategies/pipeline/pipeline.h"
 #include "shardgrad/distributed/strategies/replicas.h"
@@ -20,17 +21,14 @@ bool is_within_any(const std::string& name, const std::vector<std::string>& path
   return std::ranges::any_of(paths, [&](const std::string& path) { return is_within(name, path); });
 }
 
-/// Parameters and buffers, a tied one under each of its names.
-nn::NamedTensors state_with_aliases(nn::Module& model) {
-  nn::NamedTensors state;
-  model.apply([&](const nn::Module& module) {
-    for (const nn::NamedTensors& own :
-         {module.named_parameters(false), module.named_buffers(false)}) {
-      for (const auto& [name, tensor] : own)
-        state.emplace_back(module.path().empty() ? name : module.path() + '.' + name, tensor);
-    }
-  });
-  return state;
+/// Parameters and buffers. One that is tied, or whose module is, comes under each of its names.
+void collect_state(const nn::Module& module, const std::string& prefix, nn::NamedTensors& state) {
+  for (const auto& [name, child] : module.named_children())
+    collect_state(*child, prefix + name + '.', state);
+  for (const nn::NamedTensors& own :
+       {module.named_parameters(false), module.named_buffers(false)}) {
+    for (const auto& [name, tensor] : own) state.emplace_back(prefix + name, tensor);
+  }
 }
 
 /// Each block's stage, such that the costliest stage is as cheap as it can be and none is empty.
@@ -67,12 +65,23 @@ std::vector<std::string> block_paths(nn::Module& model, const std::string& conta
   std::vector<std::string> paths;
   model.apply([&](const nn::Module& module) {
     if (module.path() != container) return;
-    for (const auto& [name, child] : module.named_children()) paths.push_back(child->path());
+    paths.clear();
+    for (const auto& [name, child] : module.named_children())
+      paths.push_back(container.empty() ? name : container + '.' + name);
   });
   return paths;
 }
 
 }  // namespace
+
+void Pipeline::check_parameters(const nn::Module& model) const {
+  std::set<const void*> placed;
+  for (const Tensor& tensor : placed_) placed.insert(sharding::identity(tensor));
+  // Without `partition`, each stage has a model of its own making.
+  refuse_new_parameters("Pipeline", model, [&](const Tensor& parameter) {
+    return placed.empty() || placed.contains(sharding::identity(parameter));
+  });
+}
 
 void Pipeline::partition(nn::Module& model, const PipelinePlan& plan) {
   const int stages = group_.size();
@@ -81,7 +90,8 @@ void Pipeline::partition(nn::Module& model, const PipelinePlan& plan) {
         stages, blocks.size(), plan.blocks);
   if (stages == 1) return;
 
-  const nn::NamedTensors state = state_with_aliases(model);
+  nn::NamedTensors state;
+  collect_state(model, model.path().empty() ? "" : model.path() + '.', state);
   const auto block_of = [&](const std::string& name) {
     return static_cast<std::size_t>(
         std::ranges::find_if(blocks,
@@ -95,15 +105,15 @@ void Pipeline::partition(nn::Module& model, const PipelinePlan& plan) {
   }
   const std::vector<int> stage_of = balance(costs, stages);
 
-  std::map<const TensorImpl*, std::set<int>> holders;
+  std::map<const void*, std::set<int>> holders;
   for (const auto& [name, tensor] : state) {
-    std::set<int>& own = holders[&impl_of(tensor)];
+    std::set<int>& own = holders[sharding::identity(tensor)];
     if (is_within_any(name, plan.before)) own.insert(0);
     if (is_within_any(name, plan.after)) own.insert(stages - 1);
     if (block_of(name) < blocks.size()) own.insert(stage_of[block_of(name)]);
   }
   for (const auto& [name, tensor] : state) {
-    const std::set<int>& own = holders[&impl_of(tensor)];
+    const std::set<int>& own = holders[sharding::identity(tensor)];
     check(!own.empty(), "Pipeline: the plan gives {} to no stage", name);
     check(own.size() == 1 || own == std::set{0, stages - 1},
           "Pipeline: {} is tied across stages other than the first and last", name);
@@ -114,7 +124,7 @@ void Pipeline::partition(nn::Module& model, const PipelinePlan& plan) {
   stage_.begin = own_blocks.begin() - stage_of.begin();
   stage_.end = own_blocks.end() - stage_of.begin();
   for (const auto& [name, tensor] : state) {
-    const auto entry = holders.extract(&impl_of(tensor));
+    const auto entry = holders.extract(sharding::identity(tensor));
     if (entry.empty()) continue;
     const bool here = entry.mapped().contains(group_.rank());
     if (!here) {

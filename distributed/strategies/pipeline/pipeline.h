@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <limits>
 #include <string>
 #include <vector>
 
@@ -63,6 +64,7 @@ class Pipeline {
   /// Forward and backward of all microbatches. `model` averages its gradients in the last backward.
   template <class T>
   void step(const Parallel<T>& model, std::int64_t microbatches, const Forward& forward) const {
+    check_parameters(*model);
     run(microbatches, forward, [&](const Tensor& output, bool last) {
       const auto accumulating = model.no_sync(!last);
       output.backward();
@@ -74,6 +76,7 @@ class Pipeline {
   Tensor evaluate(const std::function<Tensor(const Tensor& input)>& forward) const;
 
  private:
+  void check_parameters(const nn::Module& model) const;
   void run(std::int64_t microbatches, const Forward& forward,
            const std::function<void(const Tensor&, bool last)>& backward) const;
   Tensor pass_on(const std::function<Tensor(const Tensor&)>& forward) const;

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "shardgrad/autograd/tensor.h"
+
+namespace shardgrad::autograd {
+
+/// Runs callbacks just before and just after the backward of a stretch of forward computation.
+///
+/// It puts a marker op into the graph at each end of the stretch. Backward runs ops in reverse
+/// order, so the later marker runs before all ops of the stretch and the earlier one after them,
+/// whichever parameters and inputs need gradients.
+class BackwardBracket {
+ public:
+  /// The stretch begins.
+  BackwardBracket();
+
+  /// The stretch ends, and `outputs` are replaced by the tensors to go on with. Returns false, and
+  /// does nothing, if none of them needs a gradient.
+  ///
+  /// `autograd::grad` adds to no leaf: it passes false to `before`, and never calls `after`.
+  bool close(std::vector<Tensor>& outputs, std::function<void(bool accumulates)> before,
+             std::function<void()> after) const;
+
+ private:
+  std::shared_ptr<std::function<void()>> after_ = std::make_shared<std::function<void()>>();
+  Tensor opening_;
+};
+
+}  // namespace shardgrad::autograd
