@@ -140,10 +140,10 @@ void take_local(const Tensor& tensor, const Tensor& whole, const Array& local) {
   if (source.pending && source.pending->source) return apply(*source.pending, tensor, local);
   if (source.placement && source.placement->runs == placement_of(tensor).runs)
     return kernels::copy(kernels::reshape(local_value(whole), local.shape()), local);
-  check(whole.shape() == whole_shape(whole),
+  check(whole.shape() == whole.full_shape(),
         "a tensor of shape {} is divided among the ranks in another way than the one that it is "
         "loaded into; gather it first, with full_tensor()",
-        whole_shape(whole));
+        whole.full_shape());
   if (find_placement(tensor) == nullptr) return kernels::copy(array_of(whole), local);
   const Array flat = kernels::reshape(array_of(whole), {whole.numel()});
   for_each_run(tensor, local, [&](Run run, const Array& part) {

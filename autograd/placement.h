@@ -41,17 +41,14 @@ class ShardGroup {
   virtual Array gather_unequal(const Array& own, std::string_view label) = 0;
 };
 
-class SplitLayer;
-
 struct Placement {
   Shape shape;            // of the whole
   std::vector<Run> runs;  // that this rank owns, in the order of its own elements
   /// The groups over which the tensor was divided, from the last division to the first. Gathering
   /// over each of them in turn makes it whole.
   std::vector<std::shared_ptr<ShardGroup>> groups;
-  std::shared_ptr<const SplitLayer> layer;  // under tensor parallelism
-  bool elsewhere = false;                   // another pipeline stage has all of it
-  bool tied = false;                        // two pipeline stages have it
+  bool elsewhere = false;  // another pipeline stage has all of it
+  bool tied = false;       // two pipeline stages have it
   bool duplicate = false;  // this is the second of those, which sums and gathers skip
 };
 

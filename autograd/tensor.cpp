@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "shardgrad/autograd/engine.h"
-#include "shardgrad/autograd/tensor_impl.h"
+#include "shardgrad/autograd/split/tag.h"
 
 namespace shardgrad {
 
@@ -62,19 +62,25 @@ Tensor Tensor::grad() const {
   Tensor grad = detail::wrap(detail::local_grad(*this));
   // Ops see this rank's elements as an ordinary tensor. The placement is for `full_tensor`.
   if (grad.defined()) impl_of(grad).placement = impl_->placement;
+  if (grad.defined() && impl_->origin.node && impl_->origin.node->summed_over)
+    detail::split::with_term(grad, impl_->origin.node->summed_over, {});
   return grad;
 }
 
 Tensor Tensor::local() const { return detail::wrap(detail::local_value(*this)); }
 
-Shape Tensor::full_shape() const { return detail::whole_shape(*this); }
+Shape Tensor::full_shape() const {
+  return is_split(*this) ? detail::split::whole_shape(*this) : detail::whole_shape(*this);
+}
 
 Tensor Tensor::full_tensor() const {
+  if (is_split(*this) && !impl_->placement) return make_whole(detach());
   return detail::wrap(detail::assemble(*this, detail::local_value(*this)));
 }
 
 void Tensor::set_grad(const Tensor& grad) const {
   detail::Leaf& leaf = detail::leaf_of("set_grad", *this);
+  impl_->origin.node->summed_over = nullptr;
   detail::Shard* shard = impl_->shard.get();
   if (grad.defined()) {
     const Shape& expected = shard != nullptr ? shard->value.shape() : shape();

@@ -1,7 +1,7 @@
 #include "shardgrad/distributed/groups/process_group.h"
 
 #include "shardgrad/autograd/ops/indexing.h"
-#include "shardgrad/autograd/tensor_impl.h"
+#include "shardgrad/autograd/split/tag.h"
 #include "shardgrad/core/cuda.h"
 #include "shardgrad/core/trace.h"
 #include "shardgrad/distributed/groups/communicator.h"
@@ -15,7 +15,7 @@ using detail::check;
 const Array& readable(const char* op, const Tensor& tensor) {
   check(tensor.is_contiguous(), "{}: needs a contiguous tensor, got shape {} with strides {}", op,
         tensor.shape(), tensor.strides());
-  return detail::array_of(tensor);
+  return detail::held_array(tensor);
 }
 
 const Array& writable(const char* op, const Tensor& tensor) {
@@ -41,6 +41,12 @@ void check_parts(const char* op, const Tensor& whole, const Tensor& part,
   const std::span own = readable(op, part).bytes();
   check(apart(own, all) || own.data() == all.data() + group.rank() * own.size(),
         "{}: the tensors overlap, but not in this rank's own part", op);
+}
+
+/// A collective takes this rank's part of a split tensor, and its term of a sum over a split one.
+Tensor own_values(const Tensor& x, const ProcessGroup& group) {
+  return detail::wrap(
+      detail::held_array(detail::split::hand_over(x, detail::Communicator::of(group)->members())));
 }
 
 void check_peer(const char* op, int peer, const ProcessGroup& group) {
@@ -110,6 +116,7 @@ void ProcessGroup::configure(const GroupOptions& options) const {
 }
 
 Work ProcessGroup::send_async(const Tensor& tensor, int destination, std::string_view label) const {
+  if (detail::tagged(tensor)) return send_async(own_values(tensor, *this), destination, label);
   check_peer("send", destination, *this);
   return communicator_->transfer(readable("send", tensor), rank(), destination, label);
 }
@@ -121,24 +128,30 @@ Work ProcessGroup::recv_async(const Tensor& tensor, int source, std::string_view
 
 Work ProcessGroup::all_reduce_async(const Tensor& tensor, ReduceOp op,
                                     std::string_view label) const {
+  detail::split::hand_over_in_place(tensor, communicator_->members());
   return communicator_->all_reduce(writable("all_reduce", tensor), op, label);
 }
 
 Work ProcessGroup::all_gather_async(const Tensor& output, const Tensor& input,
                                     std::string_view label) const {
+  if (detail::tagged(input)) return all_gather_async(output, own_values(input, *this), label);
   check_parts("all_gather", output, input, *this);
-  return communicator_->all_gather(writable("all_gather", output), detail::array_of(input), label);
+  return communicator_->all_gather(writable("all_gather", output), detail::held_array(input),
+                                   label);
 }
 
 Work ProcessGroup::reduce_scatter_async(const Tensor& output, const Tensor& input, ReduceOp op,
                                         std::string_view label) const {
+  if (detail::tagged(input))
+    return reduce_scatter_async(output, own_values(input, *this), op, label);
   check_parts("reduce_scatter", input, output, *this);
-  return communicator_->reduce_scatter(writable("reduce_scatter", output), detail::array_of(input),
-                                       op, label);
+  return communicator_->reduce_scatter(writable("reduce_scatter", output),
+                                       detail::held_array(input), op, label);
 }
 
 Work ProcessGroup::all_to_all_async(const Tensor& output, const Tensor& input,
                                     std::string_view label) const {
+  if (detail::tagged(input)) return all_to_all_async(output, own_values(input, *this), label);
   check(output.dtype() == input.dtype() && output.device() == input.device() &&
             output.numel() == input.numel() && input.numel() % size() == 0,
         "all_to_all: needs tensors of one dtype, device and size, which the {} ranks divide; got "
@@ -152,7 +165,7 @@ Work ProcessGroup::all_to_all_async(const Tensor& output, const Tensor& input,
 }
 
 Tensor ProcessGroup::all_gather(const Tensor& rows) const {
-  const Array own = kernels::contiguous(detail::array_of(rows));
+  const Array own = kernels::contiguous(detail::held_array(own_values(rows, *this)));
   return as_rows_like(communicator_->gather_unequal(own, describe_rows("all_gather", rows)), rows);
 }
 
@@ -166,12 +179,12 @@ std::vector<Tensor> ProcessGroup::all_to_all(const std::vector<Tensor>& parts) c
     check(describe_rows("all_to_all", part) == label,
           "all_to_all: the parts may differ only in dimension 0, got {} {} and {} {}",
           parts[0].dtype(), parts[0].shape(), part.dtype(), part.shape());
-    flat.push_back(detail::wrap(detail::array_of(part)).flatten());
+    flat.push_back(own_values(part, *this).flatten());
     counts.push_back(part.numel());
   }
   std::vector<Tensor> received;
   for (const Array& part :
-       communicator_->exchange_unequal(detail::array_of(cat(flat)), counts, label))
+       communicator_->exchange_unequal(detail::held_array(cat(flat)), counts, label))
     received.push_back(as_rows_like(part, parts[0]));
   return received;
 }

@@ -76,9 +76,9 @@ void make_replicas_equal(const char* wrapper, const nn::Module& model,
       impl_of(tensor).pending->key.key = static_cast<std::uint64_t>(keys[i]);
       continue;
     }
-    const Tensor dense = tensor.detach().contiguous();
+    const Tensor dense = tensor.local().contiguous();
     group.broadcast_async(dense, 0, name).wait();
-    if (!tensor.is_contiguous()) kernels::copy(array_of(dense), array_of(tensor));
+    if (!tensor.is_contiguous()) sharding::set_local(tensor, dense);
   }
 }
 

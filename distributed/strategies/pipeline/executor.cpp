@@ -2,6 +2,7 @@
 
 #include "shardgrad/autograd/ops/creation.h"
 #include "shardgrad/autograd/ops/elementwise.h"
+#include "shardgrad/autograd/sharding.h"
 #include "shardgrad/autograd/split.h"
 #include "shardgrad/autograd/tensor_impl.h"
 #include "shardgrad/core/random.h"
@@ -105,10 +106,10 @@ void Pipeline::settle_gradients() const {
   std::vector<bool> used_here;
   used_here.reserve(placed_.size());
   for (const Tensor& parameter : placed_)
-    used_here.push_back(!detail::is_elsewhere(parameter) && parameter.grad().defined());
+    used_here.push_back(!sharding::is_elsewhere(parameter) && parameter.grad().defined());
   detail::UsageVote vote(group_, used_here);
   for (std::size_t i = 0; i < placed_.size(); ++i) {
-    if (detail::is_elsewhere(placed_[i]))
+    if (sharding::is_elsewhere(placed_[i]))
       placed_[i].set_grad(vote.used_anywhere(i) ? placed_[i].local() : Tensor());
   }
 }
