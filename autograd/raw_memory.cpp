@@ -32,6 +32,7 @@ std::int64_t extent_of(const Shape& shape, const Shape& strides) {
 
 void* Tensor::address(DType expected) const {
   check(expected == dtype(), "data_ptr: the tensor holds {}, not {}", dtype(), expected);
+  detail::check_readable(*this, true);
   return detail::array_of(*this).bytes().data();
 }
 

@@ -31,14 +31,21 @@ Tensor rms_norm(const Tensor& x, const Tensor& weight, double eps) {
 
 Tensor cross_entropy(const Tensor& logits, const Tensor& targets, CrossEntropyOptions options) {
   const Tensor counted = targets != options.ignore_index;
-  const Tensor surprise = -composite::log_softmax(logits, 1);
-  const Tensor of_target = gather(surprise, 1, where(counted, targets, 0).unsqueeze(1)).squeeze(1);
+  Tensor weight = ones({logits.size(1)}, {.dtype = logits.dtype(), .device = logits.device()});
+  if (options.weight && options.weight->defined()) weight = options.weight->to(logits.dtype());
+  while (weight.dim() < logits.dim() - 1) weight = weight.unsqueeze(-1);
+  const Tensor surprise = -composite::log_softmax(logits, 1) * weight;
+  const auto of_target = [&](const Tensor& x) {
+    return where(counted, gather(x, 1, where(counted, targets, 0).unsqueeze(1)).squeeze(1), 0);
+  };
   const double smoothing = options.label_smoothing;
-  const Tensor smoothed =
-      smoothing > 0 ? (1 - smoothing) * of_target + smoothing * mean(surprise, 1) : of_target;
-  Tensor losses = where(counted, smoothed, 0);
+  Tensor losses = of_target(surprise);
+  if (smoothing > 0)
+    losses = (1 - smoothing) * losses + where(counted, smoothing * mean(surprise, 1), 0);
   if (options.reduction == Reduction::none) return losses;
-  return options.reduction == Reduction::sum ? sum(losses) : sum(losses) / maximum(sum(counted), 1);
+  const Tensor total = sum(of_target(weight.expand(logits.shape())));
+  return options.reduction == Reduction::sum ? sum(losses)
+                                             : sum(losses) / where(total == 0, 1, total);
 }
 
 Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, const Tensor& value,

@@ -1,8 +1,10 @@
 #include "shardgrad/autograd/ops/elementwise.h"
 
 #include <cmath>
+#include <numbers>
 
 #include "shardgrad/autograd/ops/creation.h"
+#include "shardgrad/autograd/ops/reductions.h"
 #include "shardgrad/autograd/ops/support.h"
 #include "shardgrad/autograd/split/rules.h"
 
@@ -158,6 +160,28 @@ Tensor choose(const char* name, DType dtype, const Tensor& condition, const Oper
   return maybe_masked_weight(std::move(chosen), a, b);
 }
 
+/// Rounds to whole numbers, which integers already are. The slope is 0.
+Tensor to_whole_numbers(const char* name, functor::Any function, const Tensor& x) {
+  check(x.dtype() != boolean, "{}: cannot round a bool tensor", name);
+  if (!is_floating_point(x.dtype())) return x.clone();
+  if (tagged(x))
+    return split::elementwise(
+        name, x, [&](const Tensor& own) { return to_whole_numbers(name, function, own); });
+  PureOp op(name, {x});
+  return op.finish(compute(name, function, x.dtype(), x),
+                   [](Backward& back) { zeroed_grad_sink(back, 0); });
+}
+
+/// The dtype of a floor division or of its remainder.
+DType division_type(const char* op, const Operand& a, const Operand& b) {
+  const DType dtype = result_type({&a, &b});
+  check(dtype != boolean, "{}: cannot divide bool tensors", op);
+  if (is_floating_point(dtype)) return dtype;
+  check(b.scalar() ? b.scalar()->as<double>() != 0 : all(b.tensor()).item<bool>(),
+        "{}: integers cannot be divided by 0", op);
+  return dtype;
+}
+
 /// For each element of a matrix, how far above the main diagonal it is.
 Tensor diagonal_offsets(const char* op, const Tensor& x) {
   check(x.dim() >= 2, "{}: needs at least two dimensions, got {}", op, x.shape());
@@ -218,6 +242,32 @@ Tensor div(const Operand& a, const Operand& b) {
                        back.add_grad(
                            1, -back.grad() * (restore(back.saved(0), a) / divisor / divisor));
                    });
+}
+
+Tensor ops::floor_divide(const Operand& a, const Operand& b) {
+  constexpr const char* name = "floor_divide";
+  if (tagged(a.tensor(), b.tensor())) return split::elementwise(name, a, b, floor_divide);
+  PureOp op(name, {a.tensor(), b.tensor()});
+  return op.finish(compute(name, functor::FloorDivide{}, division_type(name, a, b), a, b),
+                   [](Backward& back) {
+                     for (const std::size_t input : {0, 1}) {
+                       if (back.needs_grad(input)) zeroed_grad_sink(back, input);
+                     }
+                   });
+}
+
+Tensor ops::remainder(const Operand& a, const Operand& b) {
+  constexpr const char* name = "remainder";
+  if (tagged(a.tensor(), b.tensor())) return split::elementwise(name, a, b, remainder);
+  PureOp op(name, {a.tensor(), b.tensor()});
+  if (op.needs_grad(1)) op.save({a.tensor(), b.tensor()});
+  return op.finish(
+      compute(name, functor::Remainder{}, division_type(name, a, b), a, b),
+      [a = a.scalar()](Backward& back) {
+        back.add_grad(0, back.grad());
+        if (back.needs_grad(1))
+          back.add_grad(1, -back.grad() * floor_divide(restore(back.saved(0), a), back.saved(1)));
+      });
 }
 
 Tensor pow(const Operand& base, const Operand& exponent) {
@@ -313,6 +363,18 @@ Tensor cos(const Tensor& x) {
                [](const Tensor& at) { return -sin(at); });
 }
 
+Tensor ops::reciprocal(const Tensor& x) { return 1 / x.to(widened(x)); }
+Tensor ops::expm1(const Tensor& x) {
+  return unary("expm1", functor::Expm1{}, real_and_widened(x), x, exp);
+}
+Tensor ops::erf(const Tensor& x) {
+  return unary("erf", functor::Erf{}, real(x.dtype()), x,
+               [](const Tensor& at) { return 2 * std::numbers::inv_sqrtpi * exp(-at * at); });
+}
+Tensor ops::floor(const Tensor& x) { return to_whole_numbers("floor", functor::Floor{}, x); }
+Tensor ops::ceil(const Tensor& x) { return to_whole_numbers("ceil", functor::Ceil{}, x); }
+Tensor ops::round(const Tensor& x) { return to_whole_numbers("round", functor::Round{}, x); }
+
 Tensor tanh(const Tensor& x) { return activation<functor::Tanh>("tanh", real(x.dtype()), x); }
 Tensor sigmoid(const Tensor& x) {
   return activation<functor::Sigmoid>("sigmoid", real(x.dtype()), x);
@@ -349,6 +411,19 @@ Tensor operator&(const Tensor& a, const Tensor& b) {
 }
 Tensor operator|(const Tensor& a, const Tensor& b) {
   return logical_or(only_bool("|", a), only_bool("|", b));
+}
+
+bool ops::allclose(const Tensor& a, const Tensor& b, double rtol, double atol, bool equal_nan) {
+  check(a.dtype() == b.dtype(), "allclose: dtypes differ: {} and {}", a.dtype(), b.dtype());
+  check(rtol >= 0 && atol >= 0, "allclose: rtol and atol cannot be negative, got {} and {}", rtol,
+        atol);
+  if (!tagged(a, b)) broadcast_shapes("allclose", a.shape(), b.shape());
+  const NoGrad no_grad;
+  const Tensor wanted = b.to(compute_type(real(b.dtype())));
+  // Subtracting first keeps the difference between large integers.
+  const Tensor error = abs(a.to(compute_type(a.dtype())) - b);
+  const Tensor close = (a == b) | (isfinite(error) & (error <= atol + rtol * abs(wanted)));
+  return all(equal_nan ? close | (isnan(a) & isnan(b)) : close).item<bool>();
 }
 
 Tensor where(const Tensor& condition, const Operand& a, const Operand& b) {

@@ -70,4 +70,23 @@ Tensor operator~(const Tensor& x);
 Tensor operator&(const Tensor& a, const Tensor& b);
 Tensor operator|(const Tensor& a, const Tensor& b);
 
+namespace ops {
+
+Tensor reciprocal(const Tensor& x);
+Tensor expm1(const Tensor& x);
+Tensor erf(const Tensor& x);
+Tensor floor(const Tensor& x);
+Tensor ceil(const Tensor& x);
+/// Halves go to the even neighbour.
+Tensor round(const Tensor& x);
+/// Python's `//` and `%`: the quotient is rounded down, so the remainder has the sign of `b`.
+/// Dividing integers by 0 throws. To see that, a divisor on a GPU is waited for.
+Tensor floor_divide(const Operand& a, const Operand& b);
+Tensor remainder(const Operand& a, const Operand& b);
+/// Whether |a - b| <= atol + rtol |b| everywhere.
+bool allclose(const Tensor& a, const Tensor& b, double rtol = 1e-5, double atol = 1e-8,
+              bool equal_nan = false);
+
+}  // namespace ops
+using namespace ops;
 }  // namespace shardgrad

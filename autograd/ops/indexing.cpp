@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include "shardgrad/autograd/ops/creation.h"
+#include "shardgrad/autograd/ops/elementwise.h"
+#include "shardgrad/autograd/ops/reductions.h"
 #include "shardgrad/autograd/ops/support.h"
 #include "shardgrad/autograd/split/rules.h"
 
@@ -135,6 +138,39 @@ split::Local parts_around(const char* op, const std::vector<Tensor>& tensors, st
   return {op, inputs};
 }
 
+Tensor scatter_add_for(const char* name, const Tensor& x, std::int64_t dim, const Tensor& index,
+                       const Tensor& source) {
+  dim = wrap_dim_of(name, dim, x);
+  check(x.dtype() == source.dtype(), "{}: dtypes differ: {} and {}", name, x.dtype(),
+        source.dtype());
+  if (tagged(x, index, source)) {
+    const split::Local own = parts_around(name, {x, index, source}, dim);
+    return own.result(scatter_add_for(name, own[0], dim, own[1], own[2]));
+  }
+  const Tensor terms = covered(name, source, index, -1);
+  PureOp op(name, {x, terms, index});
+  op.save({index});
+  const Tensor out = x.to(compute_type(x.dtype())).clone();
+  const Array corner = array_of(covered(name, out, index, dim));
+  const Array sums = grouped(corner, dim);
+  kernels::launch(x.device(), kernels::ScatterAdd{name, grouped(array_of(terms), dim),
+                                                  grouped(index_array(name, index), dim), sums});
+  if (!corner.is_contiguous()) kernels::copy(sums.view(corner.shape()), corner);
+  return op.finish(out.to(x.dtype()), [dim](Backward& back) {
+    back.add_grad(0, back.grad());
+    if (back.needs_grad(1)) back.add_grad(1, gather(back.grad(), dim, back.saved(0)));
+  });
+}
+
+/// For each index, whether an equal one follows it along `dim`. A stable sort puts that one next.
+Tensor is_repeated_later(const Tensor& index, std::int64_t dim) {
+  Tensor none = zeros(index.shape(), {.dtype = boolean, .device = index.device()});
+  if (index.dim() == 0 || index.numel() == 0) return none;
+  const auto [sorted, order] = sort(index, dim);
+  return scatter_add(none, dim, order.slice(dim, 0, -1),
+                     sorted.slice(dim, 0, -1) == sorted.slice(dim, 1));
+}
+
 }  // namespace
 
 Tensor cat(const std::vector<Tensor>& tensors, std::int64_t dim) {
@@ -205,38 +241,69 @@ Tensor embedding(const Tensor& indices, const Tensor& weight) {
   return pick_slices("embedding", weight, 0, indices, shape);
 }
 
-Tensor gather(const Tensor& x, std::int64_t dim, const Tensor& index) {
-  dim = wrap_dim_of("gather", dim, x);
+Tensor detail::gather_for(const char* op, const Tensor& x, std::int64_t dim, const Tensor& index) {
+  dim = wrap_dim_of(op, dim, x);
   if (tagged(x, index)) {
-    const split::Local own = parts_around("gather", {x, index}, dim);
-    return own.result(gather(own[0], dim, own[1]));
+    const split::Local own = parts_around(op, {x, index}, dim);
+    return own.result(gather_for(op, own[0], dim, own[1]));
   }
-  return pick("gather", covered("gather", x, index, dim), dim, index,
-              grouped(index_array("gather", index), dim), index.shape());
+  return pick(op, covered(op, x, index, dim), dim, index, grouped(index_array(op, index), dim),
+              index.shape());
+}
+
+Tensor gather(const Tensor& x, std::int64_t dim, const Tensor& index) {
+  return gather_for("gather", x, dim, index);
 }
 
 Tensor scatter_add(const Tensor& x, std::int64_t dim, const Tensor& index, const Tensor& source) {
-  constexpr const char* name = "scatter_add";
+  return scatter_add_for("scatter_add", x, dim, index, source);
+}
+
+Tensor ops::scatter(const Tensor& x, std::int64_t dim, const Tensor& index, const Operand& source) {
+  constexpr const char* name = "scatter";
   dim = wrap_dim_of(name, dim, x);
-  check(x.dtype() == source.dtype(), "scatter_add: dtypes differ: {} and {}", x.dtype(),
-        source.dtype());
-  if (tagged(x, index, source)) {
-    const split::Local own = parts_around(name, {x, index, source}, dim);
-    return own.result(scatter_add(own[0], dim, own[1], own[2]));
+  if (tagged(x, index, source.tensor())) {
+    const split::Local own =
+        parts_around(name, {x, index, source.scalar() ? index : source.tensor()}, dim);
+    return own.result(scatter(own[0], dim, own[1], source.scalar() ? source : own[2]));
   }
-  const Tensor terms = covered(name, source, index, -1);
-  PureOp op(name, {x, terms, index});
-  op.save({index});
-  const Tensor out = x.to(compute_type(x.dtype())).clone();
-  const Array corner = array_of(covered(name, out, index, dim));
-  const Array sums = grouped(corner, dim);
-  kernels::launch(x.device(), kernels::ScatterAdd{name, grouped(array_of(terms), dim),
-                                                  grouped(index_array(name, index), dim), sums});
-  if (!corner.is_contiguous()) kernels::copy(sums.view(corner.shape()), corner);
-  return op.finish(out.to(x.dtype()), [dim](Backward& back) {
-    back.add_grad(0, back.grad());
-    if (back.needs_grad(1)) back.add_grad(1, gather(back.grad(), dim, back.saved(0)));
-  });
+  const Tensor counts = zeros(x.shape(), {.dtype = int32, .device = x.device()});
+  const Tensor once = ones(index.shape(), {.dtype = int32, .device = x.device()});
+  const Tensor is_written = scatter_add_for(name, counts, dim, index, once) > 0;
+  if (source.scalar()) {
+    check_fits(name, *source.scalar(), x.dtype());
+    return masked_fill(x, is_written, *source.scalar());
+  }
+  const Tensor values =
+      masked_fill(covered(name, source.tensor(), index, -1), is_repeated_later(index, dim), 0);
+  return scatter_add_for(name, masked_fill(x, is_written, 0), dim, index, values);
+}
+
+Tensor ops::one_hot(const Tensor& indices, std::int64_t num_classes) {
+  constexpr const char* name = "one_hot";
+  if (tagged(indices)) return one_hot(split::untagged(make_whole(indices)), num_classes);
+  const Tensor places = wrap(index_array(name, indices)).unsqueeze(-1);
+  check(num_classes > 0 || (num_classes == -1 && indices.numel() > 0),
+        "one_hot: needs a positive number of classes, or indices to tell it from; got {} and {}",
+        num_classes, indices.shape());
+  Shape shape = places.shape();
+  shape[-1] = num_classes > 0 ? num_classes
+                              : std::max<std::int64_t>(max(places).item<std::int64_t>(), 0) + 1;
+  return scatter_add_for(name, zeros(shape, {.dtype = int64, .device = indices.device()}), -1,
+                         places, ones_like(places));
+}
+
+Tensor ops::nonzero(const Tensor& x) {
+  const Tensor flags = make_whole(x != 0);
+  const std::vector<std::uint8_t> is_set = flags.to_vector<std::uint8_t>();
+  const Shape& shape = flags.shape();
+  const Shape strides = contiguous_strides(shape);
+  std::vector<std::int64_t> rows;
+  for (std::int64_t i = 0; i < std::ssize(is_set); ++i) {
+    for (std::int64_t dim = 0; is_set[i] != 0 && dim < shape.size(); ++dim)
+      rows.push_back(i / strides[dim] % shape[dim]);
+  }
+  return from_data(rows, {std::ranges::count(is_set, 1), shape.size()}, {.device = x.device()});
 }
 
 }  // namespace shardgrad

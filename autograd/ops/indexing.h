@@ -20,4 +20,18 @@ Tensor gather(const Tensor& x, std::int64_t dim, const Tensor& index);
 /// For `dim` 1: a copy of `x` with source[i][j] added at [i][index[i][j]].
 Tensor scatter_add(const Tensor& x, std::int64_t dim, const Tensor& index, const Tensor& source);
 
+namespace ops {
+
+/// As `scatter_add`, but it overwrites, with a tensor's elements or with one number. Where indices
+/// repeat, the last one wins on every device, and only it gets a gradient.
+Tensor scatter(const Tensor& x, std::int64_t dim, const Tensor& index, const Operand& source);
+/// int64 zeros of shape [indices..., classes], with a 1 at each index. By default the classes end
+/// with the largest index.
+Tensor one_hot(const Tensor& indices, std::int64_t num_classes = -1);
+/// The indices of the elements that are not 0, one row for each, in row-major order. The shape
+/// depends on the values, so a GPU is waited for.
+Tensor nonzero(const Tensor& x);
+
+}  // namespace ops
+using namespace ops;
 }  // namespace shardgrad

@@ -33,55 +33,120 @@ DType pairwise_type(const char* op, const Tensor& input, const Tensor& target) {
 /// One loss for each row of `logits`, in the compute type. Columns beyond `classes` are padding,
 /// and hold zeros.
 Tensor class_losses(const Tensor& logits, std::int64_t classes, const Tensor& targets,
-                    CrossEntropyOptions options) {
+                    std::int64_t ignored, double smoothing) {
   PureOp op("cross_entropy", {logits, targets});
   const Array rows = as_rows(array_of(logits));
   const Array wanted = kernels::contiguous(index_array("cross_entropy", targets));
   const Array stats({rows.size(0), 2}, compute_type(rows.dtype()), rows.device());
   const Array losses(targets.shape(), stats.dtype(), rows.device());
   kernels::launch(rows.device(),
-                  kernels::CrossEntropy{{rows.narrow(1, 0, classes), wanted, stats,
-                                         options.ignore_index, options.label_smoothing},
-                                        losses});
+                  kernels::CrossEntropy{
+                      {rows.narrow(1, 0, classes), wanted, stats, ignored, smoothing}, losses});
 
   op.save({wrap(rows), wrap(wanted), wrap(stats)});
-  return op.finish(wrap(losses), [options, classes, shape = logits.shape()](Backward& back) {
+  return op.finish(wrap(losses), [=, shape = logits.shape()](Backward& back) {
     const Array& rows = array_of(back.saved(0));
     // Logits are often a step's largest tensor, and dead by now.
     const Array rows_grad = reuse_or_allocate(rows);
     if (!rows_grad.same_view(rows))
       kernels::fill(rows_grad.narrow(1, classes, rows.size(1) - classes), 0);
-    kernels::launch(rows.device(),
-                    kernels::CrossEntropyBackward{
-                        {rows.narrow(1, 0, classes), array_of(back.saved(1)),
-                         array_of(back.saved(2)), options.ignore_index, options.label_smoothing},
-                        kernels::contiguous(array_of(back.grad())),
-                        rows_grad.narrow(1, 0, classes)});
+    kernels::launch(rows.device(), kernels::CrossEntropyBackward{
+                                       {rows.narrow(1, 0, classes), array_of(back.saved(1)),
+                                        array_of(back.saved(2)), ignored, smoothing},
+                                       kernels::contiguous(array_of(back.grad())),
+                                       rows_grad.narrow(1, 0, classes)});
     back.add_grad(0, wrap(rows_grad.view(shape)));
   });
 }
 
 /// The same where a tensor has a tag.
 Tensor split_class_losses(const char* op, const Tensor& logits, const Tensor& targets,
-                          CrossEntropyOptions options) {
+                          std::int64_t ignored, double smoothing) {
   if (!split::is_along(logits, -1) || !split::of(logits)->cut.in_rank_order()) {
     const Tensor whole = split::untagged(make_whole(logits));
-    return class_losses(whole, whole.size(-1), targets, options);
+    return class_losses(whole, whole.size(-1), targets, ignored, smoothing);
   }
-  const Tensor counted = targets != options.ignore_index;
-  return where(counted,
-               split::class_losses(op, logits, where(counted, targets, 0), options.label_smoothing),
-               0);
+  const Tensor counted = targets != ignored;
+  return where(counted, split::class_losses(op, logits, where(counted, targets, 0), smoothing), 0);
 }
 
+/// `share` times `cost`. What is ruled out and not wanted costs nothing, where 0 times infinity
+/// would be NaN.
+Tensor share_of(const Tensor& share, const Tensor& cost) {
+  return share * masked_fill(cost, (share == 0) & (cost == INFINITY), 0);
+}
+
+/// An optional weight in the compute type of the tensor that it weighs; undefined if there is none.
+Tensor weight_for(const char* op, const std::optional<Tensor>& weight, const Tensor& x) {
+  if (!weight || !weight->defined()) return {};
+  check(weight->device() == x.device(), "{}: tensors are on different devices: {} and {}", op,
+        x.device(), weight->device());
+  return make_whole(*weight).to(compute_type(x.dtype()));
+}
+
+Tensor class_weights(const char* op, const std::optional<Tensor>& weight, const Tensor& logits,
+                     std::int64_t classes) {
+  Tensor weights = weight_for(op, weight, logits);
+  if (weights.defined()) {
+    check(weights.shape() == Shape{classes}, "{}: {} classes need a weight of shape [{}], got {}",
+          op, classes, classes, weights.shape());
+  }
+  return weights;
+}
+
+/// How much each target counts: its class's weight, or 1 without weights, or 0 if it is ignored.
+Tensor target_weights(const char* op, const Tensor& targets, std::int64_t ignored,
+                      const Tensor& weights) {
+  Tensor counted = targets != ignored;
+  if (!weights.defined()) return counted;
+  const Tensor picked = gather_for(op, weights, 0, where(counted, targets, 0).flatten());
+  return where(counted, picked.view(targets.shape()), 0);
+}
+
+/// The mean is over what counts. If nothing does, it is 0.
+Tensor reduce_counted(const Tensor& losses, const Tensor& counts, Reduction reduction,
+                      DType dtype) {
+  if (reduction != Reduction::mean) return reduce(losses, reduction, dtype);
+  const Tensor total = counts.sum();
+  return (losses.sum() / where(total == 0, 1, total)).to(dtype);
+}
+
+/// For logits whose last dimension has the classes, and perhaps padding after them.
 Tensor class_loss(const char* op, const Tensor& logits, std::int64_t classes, Tensor targets,
-                  CrossEntropyOptions options) {
+                  const CrossEntropyOptions& options) {
   targets = split::untagged(make_whole(targets));
-  const Tensor losses = tagged(logits) ? split_class_losses(op, logits, targets, options)
-                                       : class_losses(logits, classes, targets, options);
-  if (options.reduction != Reduction::mean)
-    return reduce(losses, options.reduction, widened(logits));
-  return (losses.sum() / maximum((targets != options.ignore_index).sum(), 1)).to(widened(logits));
+  const Tensor weights = class_weights(op, options.weight, logits, classes);
+  const std::int64_t ignored = options.ignore_index;
+  const double smoothing = options.label_smoothing;
+  // The kernel smooths evenly, so with weights that is done apart.
+  const double even = weights.defined() ? 0 : smoothing;
+  Tensor losses = tagged(logits) ? split_class_losses(op, logits, targets, ignored, even)
+                                 : class_losses(logits, classes, targets, ignored, even);
+  const Tensor counts = target_weights(op, targets, ignored, weights);
+  if (weights.defined()) losses = share_of((1 - smoothing) * counts, losses);
+  if (weights.defined() && smoothing > 0) {
+    const Tensor unpadded = tagged(logits) ? logits : logits.slice(-1, 0, classes);
+    const Tensor costs = -log_softmax(unpadded.to(weights.dtype()), -1);
+    const Tensor spread = share_of(weights * smoothing / classes, costs).sum(-1);
+    losses = losses + where(targets != ignored, spread, 0);
+  }
+  return reduce_counted(losses, counts, options.reduction, widened(logits));
+}
+
+/// The dimension that has the classes.
+std::int64_t class_dim_of(const char* op, const Tensor& logits) {
+  check_floating(op, logits);
+  check(logits.dim() >= 1, "{}: the logits need a dimension of classes", op);
+  return logits.dim() == 1 ? 0 : 1;
+}
+
+void check_class_indices(const char* op, const Tensor& logits, const Tensor& targets) {
+  const std::int64_t class_dim = class_dim_of(op, logits);
+  Shape expected = split::whole_shape(logits);
+  expected.erase(class_dim);
+  check(split::whole_shape(targets) == expected,
+        "{}: logits {} have their classes in dimension {} and need targets {}, got {}", op,
+        logits.shape(), class_dim, expected, targets.shape());
 }
 
 void check_smoothing(const char* op, double smoothing) {
@@ -99,36 +164,36 @@ Tensor padded(const Tensor& x, std::int64_t unit) {
 
 }  // namespace
 
+// NOLINTBEGIN(performance-unnecessary-value-param): the released signatures take options by value
+
 Tensor cross_entropy(const Tensor& logits, const Tensor& targets, CrossEntropyOptions options) {
-  check_floating("cross_entropy", logits);
-  check(logits.dim() >= 1, "cross_entropy: the logits need a dimension of classes");
+  constexpr const char* name = "cross_entropy";
+  const std::int64_t class_dim = class_dim_of(name, logits);
   const double smoothing = options.label_smoothing;
-  check_smoothing("cross_entropy", smoothing);
-  const std::int64_t class_dim = logits.dim() == 1 ? 0 : 1;
+  check_smoothing(name, smoothing);
   const Shape whole = split::whole_shape(logits);
+  const std::int64_t classes = whole[class_dim];
 
   if (is_floating_point(targets.dtype())) {
     check(logits.shape() == targets.shape() || whole == split::whole_shape(targets),
           "cross_entropy: targets must be integer classes, or probabilities of shape {}; got {} {}",
           logits.shape(), targets.dtype(), targets.shape());
-    const DType dtype = pairwise_type("cross_entropy", logits, targets);
-    const Tensor wanted = targets.to(compute_type(dtype)) * (1 - smoothing) +
-                          smoothing / static_cast<double>(whole[class_dim]);
-    const Tensor logs = log_softmax(logits.to(compute_type(dtype)), class_dim);
-    // A class that is ruled out and not wanted costs nothing, where 0 times infinity would be NaN.
-    const Tensor costs = -masked_fill(logs, (wanted == 0) & (logs == -INFINITY), 0);
-    return reduce((wanted * costs).sum(class_dim), options.reduction, dtype);
+    const DType dtype = pairwise_type(name, logits, targets);
+    Tensor wanted = targets.to(compute_type(dtype)) * (1 - smoothing) +
+                    smoothing / static_cast<double>(classes);
+    if (Tensor weights = class_weights(name, options.weight, logits, classes); weights.defined()) {
+      while (weights.dim() < logits.dim() - class_dim) weights = weights.unsqueeze(-1);
+      wanted = wanted * weights;
+    }
+    const Tensor costs = -log_softmax(logits.to(compute_type(dtype)), class_dim);
+    return reduce(share_of(wanted, costs).sum(class_dim), options.reduction, dtype);
   }
 
-  Shape expected = whole;
-  expected.erase(class_dim);
-  check(split::whole_shape(targets) == expected,
-        "cross_entropy: logits {} have their classes in dimension {} and need targets {}, got {}",
-        logits.shape(), class_dim, expected, targets.shape());
+  check_class_indices(name, logits, targets);
   Tensor classes_last = logits;
   for (std::int64_t dim = class_dim; dim + 1 < logits.dim(); ++dim)
     classes_last = classes_last.transpose(dim, dim + 1);
-  return class_loss("cross_entropy", classes_last, logits.size(class_dim), targets, options);
+  return class_loss(name, classes_last, classes, targets, options);
 }
 
 Tensor linear_cross_entropy(const Tensor& x, const Tensor& weight, const Tensor& targets,
@@ -158,6 +223,26 @@ Tensor linear_cross_entropy(const Tensor& x, const Tensor& weight, const Tensor&
                     targets, options);
 }
 
+// NOLINTEND(performance-unnecessary-value-param)
+
+Tensor ops::nll_loss(const Tensor& log_probabilities, const Tensor& targets,
+                     const NLLLossOptions& options) {
+  constexpr const char* name = "nll_loss";
+  check_class_indices(name, log_probabilities, targets);
+  check(!is_floating_point(targets.dtype()), "nll_loss: targets must be integers, got {}",
+        targets.dtype());
+  const std::int64_t dim = class_dim_of(name, log_probabilities);
+  const Tensor logs = make_whole(log_probabilities);
+  const Tensor wanted = make_whole(targets);
+  const Tensor counted = wanted != options.ignore_index;
+  const Tensor picked =
+      gather_for(name, logs, dim, where(counted, wanted, 0).unsqueeze(dim)).squeeze(dim);
+  const Tensor counts = target_weights(name, wanted, options.ignore_index,
+                                       class_weights(name, options.weight, logs, logs.size(dim)));
+  const Tensor costs = where(counted, -picked.to(compute_type(logs.dtype())), 0);
+  return reduce_counted(share_of(counts, costs), counts, options.reduction, widened(logs));
+}
+
 Tensor mse_loss(const Tensor& input, const Tensor& target, Reduction reduction) {
   const DType dtype = pairwise_type("mse_loss", input, target);
   return reduce(pow(input.to(compute_type(dtype)) - target, 2), reduction, dtype);
@@ -180,6 +265,31 @@ Tensor binary_cross_entropy_with_logits(const Tensor& logits, const Tensor& targ
     if (back.needs_grad(1)) back.add_grad(1, -back.grad() * back.saved(0));
   });
   return reduce(losses, reduction, dtype);
+}
+
+Tensor binary_cross_entropy_with_logits(const Tensor& logits, const Tensor& targets,
+                                        const BCEOptions& options) {
+  constexpr const char* name = "binary_cross_entropy_with_logits";
+  const DType dtype = pairwise_type(name, logits, targets);
+  const Tensor x = logits.to(compute_type(dtype));
+  const Tensor y = targets.to(compute_type(dtype));
+  const auto fitting = [&](const std::optional<Tensor>& given) {
+    Tensor weight = weight_for(name, given, x);
+    if (weight.defined()) {
+      check(broadcasts_to(weight.shape(), split::whole_shape(x)),
+            "{}: weight {} does not broadcast to the logits {}", name, weight.shape(), x.shape());
+    }
+    return weight;
+  };
+  const auto against = [&](const Tensor& wanted) {
+    return binary_cross_entropy_with_logits(x, wanted, Reduction::none);
+  };
+  const Tensor weight = fitting(options.weight);
+  const Tensor pos_weight = fitting(options.pos_weight);
+  const Tensor losses = pos_weight.defined() ? share_of(pos_weight * y, against(ones_like(x))) +
+                                                   share_of(1 - y, against(zeros_like(x)))
+                                             : against(y);
+  return reduce(weight.defined() ? share_of(weight, losses) : losses, options.reduction, dtype);
 }
 
 }  // namespace shardgrad

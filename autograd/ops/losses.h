@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "shardgrad/autograd/tensor.h"
 
@@ -12,6 +13,23 @@ struct CrossEntropyOptions {
   std::int64_t ignore_index = -100;
   Reduction reduction = Reduction::mean;
   double label_smoothing = 0;
+  /// One factor for each class. A mean over class indices then divides by the sum of their weights.
+  std::optional<Tensor> weight;
+};
+
+struct NLLLossOptions {
+  std::int64_t ignore_index = -100;
+  Reduction reduction = Reduction::mean;
+  std::optional<Tensor> weight;
+};
+
+/// Both weights broadcast to the logits.
+struct BCEOptions {
+  Reduction reduction = Reduction::mean;
+  /// Multiplies each element's loss.
+  std::optional<Tensor> weight;
+  /// Multiplies only the part of it that the positive class brings.
+  std::optional<Tensor> pos_weight;
 };
 
 /// `logits` are [classes], [batch, classes] or [batch, classes, ...]. `targets` are class indices,
@@ -26,5 +44,15 @@ Tensor linear_cross_entropy(const Tensor& x, const Tensor& weight, const Tensor&
 Tensor mse_loss(const Tensor& input, const Tensor& target, Reduction reduction = Reduction::mean);
 Tensor binary_cross_entropy_with_logits(const Tensor& logits, const Tensor& targets,
                                         Reduction reduction = Reduction::mean);
+Tensor binary_cross_entropy_with_logits(const Tensor& logits, const Tensor& targets,
+                                        const BCEOptions& options);
 
+namespace ops {
+
+/// `cross_entropy` with class indices, for inputs that have been through `log_softmax`.
+Tensor nll_loss(const Tensor& log_probabilities, const Tensor& targets,
+                const NLLLossOptions& options = {});
+
+}  // namespace ops
+using namespace ops;
 }  // namespace shardgrad

@@ -94,6 +94,23 @@ Tensor randint(std::int64_t low, std::int64_t high, const Shape& shape, TensorOp
   return draw(Distribution::integer, from, to, shape, options);
 }
 
+Tensor ops::randperm(std::int64_t n, TensorOptions options) {
+  check(n >= 0, "randperm: n cannot be negative, got {}", n);
+  const DType dtype = options.dtype.value_or(int64);
+  // In a loop over batches the order is one for all ranks, unless a dataset asks for it.
+  Generator& generator = Generator::current();
+  const RandomKey numbers = generator.draw({2, n}, generator.batch.fetching);
+  // It sorts random keys. Equal keys would keep their order, so each is made of two numbers.
+  const Tensor halves = empty({2, n}, {.dtype = int64, .device = options.device});
+  kernels::launch(options.device,
+                  kernels::Random{Distribution::integer, 0, 0x1p31, numbers, array_of(halves)});
+  const Tensor order = argsort(halves[0] * (std::int64_t{1} << 31) + halves[1]);
+  Tensor result = order.to(dtype);
+  check(dtype == int64 || all(result.to(int64) == order).item<bool>(),
+        "randperm: {} cannot hold every number below {}", dtype, n);
+  return result.requires_grad_(options.requires_grad);
+}
+
 Tensor multinomial(const Tensor& weights, std::int64_t num_samples, bool replacement) {
   if (tagged(weights))
     return multinomial(split::untagged(make_whole(weights)), num_samples, replacement);

@@ -24,6 +24,9 @@ namespace ops {
 Tensor rand_like(const Tensor& x);
 Tensor randn_like(const Tensor& x);
 
+/// The numbers from 0 to n - 1 in a random order, as int64 by default.
+Tensor randperm(std::int64_t n, TensorOptions options = {});
+
 }  // namespace ops
 using namespace ops;
 

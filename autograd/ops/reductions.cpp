@@ -22,11 +22,7 @@ struct ReductionPlan {
   ReductionPlan(const char* op, const Shape& shape, const Dims& dims, bool keepdim)
       : input(shape), kept(input) {
     std::array<bool, Shape::max_dims> listed{};
-    for (const std::int64_t dim : dims) {
-      check(!std::exchange(listed.at(wrap_dim(op, dim, std::max<std::int64_t>(shape.size(), 1))),
-                           true),
-            "{}: dimension {} is listed twice", op, dim);
-    }
+    for (const std::int64_t dim : distinct_dims(op, dims, shape.size())) listed.at(dim) = true;
     Shape reduced;
     for (std::int64_t dim = 0; dim < shape.size(); ++dim) {
       const bool goes = dims.empty() || listed.at(dim);
@@ -162,6 +158,11 @@ Tensor extreme(const char* name, const Tensor& x, const Dims& dims, bool keepdim
   });
 }
 
+ValuesAndIndices in_order(const char* op, const Tensor& x, std::int64_t dim, bool descending) {
+  dim = wrap_dim_of(op, dim, x);
+  return topk(x, x.dim() == 0 ? 1 : split::whole_shape(x)[dim], dim, descending);
+}
+
 /// What to divide numbers up to `peak` by, so that their powers neither overflow nor vanish.
 Tensor safe_unit(const Tensor& peak, double power) {
   const Tensor is_extreme = abs(log(peak)) * std::max(power, 1.0) > 40;
@@ -275,6 +276,15 @@ ValuesAndIndices topk(const Tensor& x, std::int64_t k, std::int64_t dim, bool la
           .view(shape);
   places = x.dim() == 0 ? places.view({}) : places.transpose(dim, -1);
   return {gather(x, dim, places), places.clone()};
+}
+
+ValuesAndIndices ops::sort(const Tensor& x, std::int64_t dim, bool descending) {
+  return in_order("sort", x, dim, descending);
+}
+
+Tensor ops::argsort(const Tensor& x, std::int64_t dim, bool descending) {
+  const NoGrad no_grad;
+  return in_order("argsort", x, dim, descending).indices;
 }
 
 }  // namespace shardgrad

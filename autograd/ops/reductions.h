@@ -46,4 +46,12 @@ Tensor argmin(const Tensor& x, std::optional<std::int64_t> dim = {}, bool keepdi
 /// Sorted, best first.
 ValuesAndIndices topk(const Tensor& x, std::int64_t k, std::int64_t dim = -1, bool largest = true);
 
+namespace ops {
+
+/// Equal values keep their order, and NaN counts as the largest.
+ValuesAndIndices sort(const Tensor& x, std::int64_t dim = -1, bool descending = false);
+Tensor argsort(const Tensor& x, std::int64_t dim = -1, bool descending = false);
+
+}  // namespace ops
+using namespace ops;
 }  // namespace shardgrad

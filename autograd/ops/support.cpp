@@ -3,6 +3,8 @@
 #include <array>
 #include <cmath>
 
+#include "shardgrad/autograd/split/tag.h"
+
 namespace shardgrad::detail {
 namespace {
 
@@ -56,6 +58,20 @@ void check_fits(const char* op, Scalar value, DType dtype) {
 Array index_array(const char* op, const Tensor& index) {
   check(kind(index.dtype()) == 1, "{}: indices must be integers, got {}", op, index.dtype());
   return kernels::cast(array_of(index), int64);
+}
+
+Shape distinct_dims(const char* op, const Dims& dims, std::int64_t count) {
+  Shape wrapped;
+  for (const std::int64_t dim : dims) {
+    wrapped.push_back(wrap_dim(op, dim, std::max<std::int64_t>(count, 1)));
+    check(std::ranges::count(wrapped, wrapped[-1]) == 1, "{}: dimension {} is listed twice", op,
+          dim);
+  }
+  return count == 0 ? Shape() : wrapped;
+}
+
+Tensor whole_along(const Tensor& x, std::int64_t dim) {
+  return split::is_along(x, dim) ? make_whole(x) : x;
 }
 
 Array as_rows(const Array& array, std::int64_t trailing) {

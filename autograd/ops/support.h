@@ -51,6 +51,13 @@ inline std::int64_t wrap_dim_of(const char* op, std::int64_t dim, const Tensor& 
   return wrap_dim(op, dim, std::max<std::int64_t>(tensor.dim(), 1));
 }
 
+/// `dims` as `wrap_dim` gives them. A scalar accepts 0 and -1, and gets an empty list.
+Shape distinct_dims(const char* op, const Dims& dims, std::int64_t count);
+/// Gathers `x` if it is split along `dim`, so that its size and places there are the whole's.
+Tensor whole_along(const Tensor& x, std::int64_t dim);
+/// `gather` as a part of `op`, whose name its errors have.
+Tensor gather_for(const char* op, const Tensor& x, std::int64_t dim, const Tensor& index);
+
 /// The elements as a contiguous matrix whose rows are the last `trailing` dimensions.
 Array as_rows(const Array& array, std::int64_t trailing = 1);
 

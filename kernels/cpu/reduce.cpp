@@ -2,6 +2,7 @@
 #include <array>
 #include <limits>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #include "shardgrad/kernels/cpu/cpu.h"
@@ -59,15 +60,21 @@ std::int64_t place_of_best(const T* values, std::int64_t n, bool largest) {
          values;
 }
 
+/// A value stays beside its place, so that sorting does not jump around in memory.
 template <class T>
-void sort_places(const T* values, bool largest, std::span<std::int64_t> places, std::int64_t k) {
+using Ranking = std::vector<std::pair<T, std::int64_t>>;
+
+template <class T>
+void rank_best(const T* values, bool largest, std::int64_t k, Ranking<T>& ranking) {
   const auto greater = [](T a, T b) { return a > b || (a != a && b == b); };
-  std::iota(places.begin(), places.end(), 0);
-  std::partial_sort(places.begin(), places.begin() + k, places.end(),
-                    [&](std::int64_t a, std::int64_t b) {
-                      if (greater(values[a], values[b])) return largest;
-                      return greater(values[b], values[a]) ? !largest : a < b;
-                    });
+  const auto before = [&](const auto& a, const auto& b) {
+    if (greater(a.first, b.first)) return largest;
+    return greater(b.first, a.first) ? !largest : a.second < b.second;
+  };
+  for (std::int64_t i = 0; i < std::ssize(ranking); ++i) ranking[i] = {values[i], i};
+  // A heap of the k best is quicker only while k is small.
+  if (8 * k > std::ssize(ranking)) return std::sort(ranking.begin(), ranking.end(), before);
+  std::partial_sort(ranking.begin(), ranking.begin() + k, ranking.end(), before);
 }
 
 }  // namespace
@@ -132,13 +139,13 @@ void run(const TopK& kernel) {
   with_compute_type(kernel.x.dtype(), [&]<class T>() {
     parallel_for(kernel.x.size(0), n, [&](std::int64_t begin, std::int64_t end) {
       Rows<T> x(kernel.x, n);
-      std::vector<std::int64_t> places(single ? 0 : n);
+      Ranking<T> ranking(single ? 0 : n);
       for (std::int64_t row = begin; row < end; ++row) {
         if (single) {
           indices[row] = place_of_best(x.read(row), n, kernel.largest);
         } else {
-          sort_places(x.read(row), kernel.largest, places, k);
-          std::copy_n(places.begin(), k, indices + row * k);
+          rank_best(x.read(row), kernel.largest, k, ranking);
+          for (std::int64_t i = 0; i < k; ++i) indices[row * k + i] = ranking[i].second;
         }
       }
     });

@@ -87,8 +87,7 @@ bool has_wide_packs(const Layout& layout) {
 
 /// Long routines are bound by arithmetic, and eight copies would cost all functions registers.
 template <class F>
-constexpr bool is_brief = !std::same_as<F, functor::Sin> && !std::same_as<F, functor::Cos> &&
-                          !std::same_as<F, functor::Pow> && !std::same_as<F, functor::Log1p>;
+constexpr bool is_brief = !std::derived_from<F, functor::Long>;
 
 template <class F, class T>
 constexpr bool is_defined =

@@ -63,6 +63,17 @@ TEST(DataPtr, ReachesAShardedParameterThroughItsLocalPart) {
   sg::dist::spawn(body, {.ranks = 2});
 }
 
+TEST(DataPtr, RefusesASplitActivationUntilItsPartIsAskedFor) {
+  const auto body = [](sg::dist::ProcessGroup& world) {
+    const auto up = sg::nn::make<sg::nn::Linear>(2, 4);
+    sg::dist::parallelize(*up, world, {{"", sg::dist::TensorSplit::columns}});
+    const Tensor h = up(sg::ones({2}));
+    EXPECT_TRUE(fails_with([&] { h.data_ptr<float>(); }, {"data_ptr", "own_part"}));
+    EXPECT_EQ(*sg::own_part(h).data_ptr<float>(), sg::make_whole(h)[2 * world.rank()].item());
+  };
+  sg::dist::spawn(body, {.ranks = 2});
+}
+
 TEST(FromBlob, SharesTheCallersMemoryBothWays) {
   std::array<double, 6> values{0, 1, 2, 3, 4, 5};
   const std::int64_t live = sg::memory_stats().live_bytes;

@@ -60,6 +60,10 @@ const std::vector<Step> on_features{
     PLAIN(where(logical_and(gt(h, 0), le(h, m.gain)), h, h* m.scale)),
     PLAIN(masked_fill(h, logical_or(lt(h, -1), logical_not(ge(h, -0.5))), 0.3)),
     PLAIN(h*(isfinite(h) & ~isnan(h) & ne(h, 9) & ~eq(h, 9))),
+    PLAIN(softplus(h) + leaky_relu(h, 0.2) - elu(h) * erf(h)),
+    PLAIN(expm1(-abs(h)) + reciprocal(2 + h * h) +
+          0.1 * (floor(h + 0.3) + ceil(h - 0.3) - round(h))),
+    PLAIN(remainder(h + 0.1, m.gain + 1) + 0.1 * floor_divide(h + 0.1, m.scale)),
     PLAIN(tril(h, 5) + 2 * triu(h, 4)),
     PLAIN(h.to(float32).to(float64) * 0 + h.contiguous() * h.detach()),
     PLAIN(h.clone().mul_(m.gain).add_(h).sub_(m.scale).div_(2).clamp_(-1, 1)),
@@ -85,6 +89,12 @@ const std::vector<Step> on_features{
     OTHER(h*(argmax(h, -1, true) > argmin(h, -1, true)) + any(h > 1, -1, true) +
           all(h > 0, 1, true)),
     OTHER(h + topk(h, 2).values.sum(-1, true)),
+    OTHER(0.3 * cumsum(h, -1) + cumsum(h, 1) + prod(tanh(h), -1, true) + prod(h, 1, true)),
+    OTHER(sort(h).values + 0.1 * argsort(h + 1e-3 * m.gate(x), 1)),
+    OTHER(flip(h, {1, 2}) + pad(h, {1, -1, -1, 1}) + pad(h, {-2, 2}, "reflect")),
+    OTHER(h + repeat(h.slice(1, 0, 1), {1, positions, 1}) + repeat(h, {1, 1, 2}).mean(-1, true)),
+    OTHER(scatter(h, 1, (h > 0).to(int64), sin(h)) + one_hot(argmax(h, -1), hidden)),
+    OTHER(index_select(h, 1, randperm(positions))),
     OTHER(softmax(h, -1) + 0.1 * log_softmax(h, 1)),
     OTHER(h + 0.1 * m.down->weight.sum() + 0.1 * max(m.up->weight)),
     OTHER(merged(scaled_dot_product_attention(heads(m, h), heads(m, m.gate(x)), heads(m, h),

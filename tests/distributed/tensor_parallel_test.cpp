@@ -136,7 +136,7 @@ struct Words : nn::Module {
     head->weight = table->weight;
   }
   Tensor forward(const Tensor& ids, const Tensor& targets,
-                 sg::CrossEntropyOptions options = {}) const {
+                 const sg::CrossEntropyOptions& options = {}) const {
     return sg::linear_cross_entropy(sg::tanh(table(ids)), head->weight, targets, head->bias,
                                     options);
   }
@@ -157,7 +157,7 @@ TEST(TensorParallel, SplitsAnyVocabularyWithoutGatheringTheLogits) {
       const Tensor ids = sg::tensor({count - 1, count / 2, count / 3, count - 1});
       const Tensor targets =
           sg::tensor({count / 2, std::int64_t{-100}, count - 1, std::int64_t{0}});
-      for (const sg::CrossEntropyOptions options :
+      for (const sg::CrossEntropyOptions& options :
            {sg::CrossEntropyOptions{},
             {.reduction = sg::Reduction::none, .label_smoothing = 0.2}}) {
         const std::int64_t before = world.stats().bytes_sent;

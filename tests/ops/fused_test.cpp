@@ -176,7 +176,7 @@ TEST_F(Fused, rms_norm) {
 TEST_F(Fused, cross_entropy) {
   for (const sg::Shape& shape : row_shapes) {
     const Tensor targets = sg::randint(0, shape[1], {shape[0]});
-    for (const sg::CrossEntropyOptions options :
+    for (const sg::CrossEntropyOptions& options :
          {sg::CrossEntropyOptions{},
           {.ignore_index = targets[0].item<std::int64_t>()},
           {.reduction = sg::Reduction::none, .label_smoothing = 0.1},
@@ -189,6 +189,25 @@ TEST_F(Fused, cross_entropy) {
           [&](const Tensors& x) { return sg::composite::cross_entropy(x[0], targets, options); },
           {noise(shape) * 2});
     }
+  }
+}
+
+TEST_F(Fused, cross_entropy_with_class_weights) {
+  for (const sg::Shape& shape : row_shapes) {
+    SCOPED_TRACE(to_string(shape));
+    const Tensor targets = sg::randint(0, shape[1], {shape[0]});
+    const Tensor weight = sg::rand({shape[1]}) + 0.5;
+    const auto options = [&](const Tensor& logits) {
+      return sg::CrossEntropyOptions{.label_smoothing = 0.1, .weight = weight.to(logits.device())};
+    };
+    expect_twins(
+        [&](const Tensors& x) {
+          return sg::cross_entropy(x[0], targets.to(x[0].device()), options(x[0]));
+        },
+        [&](const Tensors& x) {
+          return sg::composite::cross_entropy(x[0], targets, options(x[0]));
+        },
+        {noise(shape) * 2});
   }
 }
 

@@ -3,6 +3,8 @@
 namespace op_tests {
 namespace {
 
+Tensor flag(bool value, const Tensor& beside) { return tensor(value, {.device = beside.device()}); }
+
 std::vector<Row> rows() {
   const Input row = reals({3});
   const Input column = reals({2, 1});
@@ -10,6 +12,9 @@ std::vector<Row> rows() {
   const Input tied = edges({1, 2, NAN, 0});
   const Input others = edges({1, 3, 0, NAN});
   const Input large = edges({-100, -20, 0, 20, 100});
+  const Input halves = edges({-2.5, -1.5, -0.5, 0.5, 1.5, 2.5, 7, INFINITY, NAN});
+  const Input dividends = edges({7, -7, 7, -7, 6, -6, 0});
+  const Input divisors = edges({2, 2, -2, -2, -3, 3, -5});
   return {
       {"add",
        {{{column, row}, SAME(add(a, b))},
@@ -35,6 +40,24 @@ std::vector<Row> rows() {
         {{row}, SAME(a / 3)},
         {{row}, SAME(2 / a)},
         {{edges({1, -1, 0})}, SAME(a / 0)}}},
+      {"floor_divide",
+       {{{column, row}, AS("div(a, b, rounding_mode='floor')", floor_divide(a, b))},
+        {{dividends, divisors}, AS("div(a, b, rounding_mode='floor')", floor_divide(a, b))},
+        {{row}, AS("div(a, 2, rounding_mode='floor')", floor_divide(a, 2))},
+        {{edges({1, -1, 0, INFINITY}).as(float64), edges({0.1, INFINITY, 0, 2}).as(float64)},
+         SAME(floor_divide(a, b))},
+        {{edges({1, -1}).as(float32)}, SAME(floor_divide(a, 0))},
+        {{row.as(int64)},
+         FAILS("floor_divide: integers cannot be divided by 0", floor_divide(a, 0))}}},
+      {"remainder",
+       {{{column, row}, SAME(remainder(a, b))},
+        {{dividends, divisors}, SAME(remainder(a, b))},
+        {{row}, SAME(remainder(a, 0.75))},
+        {{divisors}, AS("remainder(tensor(5), a)", remainder(5, a))},
+        {{edges({1, -1, 1, INFINITY}).as(float64), edges({0.1, INFINITY, 0, 2}).as(float64)},
+         SAME(remainder(a, b))},
+        {{indices({2}, {1, 0})},
+         FAILS("remainder: integers cannot be divided by 0", remainder(a, a))}}},
       {"pow",
        {{{positive, fractions({3})}, SAME(pow(a, b))},
         {{row}, SAME(pow(a, 2))},
@@ -65,6 +88,12 @@ std::vector<Row> rows() {
       {"log1p", {{{positive}, SAME(log1p(a))}, {{edges({-1, -2, 0})}, SAME(log1p(a))}}},
       {"sqrt", {{{positive}, SAME(sqrt(a))}, {{non_finite}, SAME(sqrt(a))}}},
       {"rsqrt", {{{positive}, SAME(rsqrt(a))}, {{non_finite}, SAME(rsqrt(a))}}},
+      {"reciprocal", {{{matrix}, SAME(reciprocal(a))}, {{non_finite}, SAME(reciprocal(a))}}},
+      {"expm1", {{{matrix}, SAME(expm1(a))}, {{edges({0, -INFINITY, NAN})}, SAME(expm1(a))}}},
+      {"erf", {{{matrix}, SAME(erf(a))}, {{non_finite}, SAME(erf(a))}}},
+      {"floor", {{{matrix}, SAME(floor(a))}, {{halves}, SAME(floor(a))}}},
+      {"ceil", {{{matrix}, SAME(ceil(a))}, {{halves}, SAME(ceil(a))}}},
+      {"round", {{{matrix}, SAME(round(a))}, {{halves}, SAME(round(a))}}},
       {"sin", {{{matrix}, SAME(sin(a))}}},
       {"cos", {{{matrix}, SAME(cos(a))}}},
       {"tanh", {{{matrix}, SAME(tanh(a))}, {{non_finite}, SAME(tanh(a))}}},
@@ -80,6 +109,19 @@ std::vector<Row> rows() {
         {{large}, AS("gelu(a, approximate='tanh')", gelu(a, "tanh"))},
         {{row}, FAILS("gelu: approximate must be 'none' or 'tanh', got 'fast'", gelu(a, "fast"))}},
        {"bool", "uint8", "int32", "int64"}},
+      {"softplus",
+       {{{matrix}, SAME(softplus(a))},
+        {{matrix}, SAME(softplus(a, 2, 1))},
+        {{large}, SAME(softplus(a))},
+        {{non_finite}, SAME(softplus(a))}}},
+      {"leaky_relu",
+       {{{matrix}, SAME(leaky_relu(a))},
+        {{matrix}, SAME(leaky_relu(a, -2))},
+        {{non_finite}, SAME(leaky_relu(a, 0.25))}}},
+      {"elu",
+       {{{matrix}, SAME(elu(a))},
+        {{large}, SAME(elu(a, 0.5))},
+        {{edges({INFINITY, -INFINITY})}, SAME(elu(a))}}},
 
       {"eq",
        {{{column, row}, SAME(eq(a, b))},
@@ -93,6 +135,21 @@ std::vector<Row> rows() {
       {"ge", {{{column, row}, SAME(ge(a, b))}, {{tied, others}, SAME(a >= b)}}},
       {"isnan", {{{non_finite}, SAME(isnan(a))}, {{matrix}, SAME(isnan(a))}}},
       {"isfinite", {{{non_finite}, SAME(isfinite(a))}, {{matrix}, SAME(isfinite(a))}}},
+      {"allclose",
+       {{{matrix}, AS("tensor(allclose(a, a))", flag(allclose(a, a), a))},
+        {{column, row}, AS("tensor(allclose(a, b))", flag(allclose(a, b), a))},
+        {{edges({2}), edges({4})},
+         AS("tensor(allclose(a, b, 0.5, 0))", flag(allclose(a, b, 0.5, 0), a))},
+        {{edges({4}), edges({2})},
+         AS("tensor(allclose(a, b, 0.5, 0))", flag(allclose(a, b, 0.5, 0), a))},
+        {{edges({2}), edges({4})},
+         AS("tensor(allclose(a, b, 0, 2))", flag(allclose(a, b, 0, 2), a))},
+        {{edges({2}), edges({INFINITY})}, AS("tensor(allclose(a, b))", flag(allclose(a, b), a))},
+        {{non_finite}, AS("tensor(allclose(a, a))", flag(allclose(a, a), a))},
+        {{non_finite},
+         AS("tensor(allclose(a, a, equal_nan=true))", flag(allclose(a, a, 0, 0, true), a))},
+        {{row, row.as(float64)},
+         FAILS("allclose: dtypes differ: float32 and float64", flag(allclose(a, b), a))}}},
       {"logical_not",
        {{{tied}, SAME(logical_not(a))},
         {{mask({2, 3})}, SAME(~a)},
