@@ -36,6 +36,14 @@ target_include_directories(doc_examples PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(doc_examples PRIVATE shardgrad_headers)
 target_compile_options(doc_examples PRIVATE -O0)
 
+# The recipes are also run.
+add_library(docs_tests OBJECT recipes_test.cpp)
+target_link_libraries(docs_tests PUBLIC test_support)
+target_compile_options(docs_tests PRIVATE -O0)
+shardgrad_precompile(docs_tests REUSE_FROM test_support)
+shardgrad_test_program(test_docs docs_tests shardgrad docs "")
+target_include_directories(docs_tests PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+
 # The README's is a whole program. Guessing would give a loss of 0.69.
 configure_file(${CMAKE_CURRENT_BINARY_DIR}/README_1.inc readme_example.cpp COPYONLY)
 add_executable(readme_example ${CMAKE_CURRENT_BINARY_DIR}/readme_example.cpp)
