@@ -72,8 +72,13 @@ std::string new_run_id() {
 StateDict random_state(int rank) {
   const auto [seed, draws, parameters] = Generator::current().counters;
   const std::array counters{seed, draws, parameters};
-  return {{std::to_string(rank),
-           from_data(std::vector<std::int64_t>(counters.begin(), counters.end()))}};
+  StateDict state{{std::to_string(rank),
+                   from_data(std::vector<std::int64_t>(counters.begin(), counters.end()))}};
+  std::vector<std::int64_t> loops;
+  for (const auto& [key, passes] : LoopHistory::current().passes)
+    loops.insert(loops.end(), {static_cast<std::int64_t>(key), passes});
+  if (!loops.empty()) state[fmt::format("loops.{}", rank)] = from_data(loops, {-1, 2});
+  return state;
 }
 
 /// A rank that did not exist then takes rank 0's counters, with which it draws numbers of its own.
@@ -83,6 +88,16 @@ void load_random_state(const StateDict& state, int rank) {
   const std::vector<std::int64_t> counters = saved->second.to_vector<std::int64_t>();
   const auto counter = [&](int i) { return static_cast<std::uint64_t>(counters[i]); };
   Generator::current().counters = {counter(0), counter(1), counter(2)};
+
+  // A pipeline stage that draws nothing counts no loops, so every rank takes what any has counted.
+  auto& passes = LoopHistory::current().passes = {};
+  for (const auto& [name, saved_loops] : state) {
+    if (!name.starts_with("loops.")) continue;
+    check(saved_loops.dim() == 2 && saved_loops.size(1) == 2, "its random state is misshapen");
+    const std::vector<std::int64_t> loops = saved_loops.to_vector<std::int64_t>();
+    for (std::size_t i = 0; i < loops.size(); i += 2)
+      passes[loops[i]] = std::max(passes[loops[i]], loops[i + 1]);
+  }
 }
 
 /// For each tensor: its dtype, its shape, and a number that is equal for equal parts of it.
