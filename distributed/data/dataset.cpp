@@ -12,62 +12,110 @@ namespace shardgrad::dist {
 
 using detail::check;
 
-Dataset::Dataset(std::int64_t size, Fetch fetch) : size_(size), fetch_(std::move(fetch)) {
+namespace {
+
+Dataset::Tensors both_of(const std::pair<Tensor, Tensor>& pair) {
+  return {pair.first, pair.second};
+}
+
+/// Joins the samples' first tensors, their second tensors, and so on.
+Dataset::Tensors join_samples(const std::vector<Dataset::Tensors>& samples,
+                              Tensor (*join)(const std::vector<Tensor>&, std::int64_t dim)) {
+  check(!samples.empty(), "Dataset: asked for no samples, so their shapes are unknown");
+  std::vector<Dataset::Tensors> columns(samples[0].size());
+  for (const Dataset::Tensors& sample : samples) {
+    check(sample.size() == columns.size(), "Dataset: one sample has {} tensors, and another {}",
+          columns.size(), sample.size());
+    for (std::size_t i = 0; i < sample.size(); ++i) columns[i].push_back(sample[i]);
+  }
+  Dataset::Tensors joined;
+  for (const Dataset::Tensors& column : columns) joined.push_back(join(column, 0));
+  return joined;
+}
+
+}  // namespace
+
+Dataset::Dataset(std::int64_t size, Fetch fetch)
+    : size_(size), fetch_([fetch = std::move(fetch)](const Indices& indices) {
+        return both_of(fetch(indices));
+      }) {
   check(size >= 0, "Dataset: the size cannot be negative, got {}", size);
 }
 
-Dataset::Dataset(const Tensor& inputs, const Tensor& targets)
-    : size_(inputs.dim() > 0 ? inputs.size(0) : 0) {
-  check(inputs.dim() > 0 && targets.dim() > 0 && targets.size(0) == size_,
-        "Dataset: inputs and targets must have one row per sample, got {} and {}", inputs.shape(),
-        targets.shape());
-  fetch_ = [x = inputs.detach().contiguous(),
-            y = targets.detach().contiguous()](const std::vector<std::int64_t>& indices) {
+Dataset::Dataset(std::initializer_list<Tensor> tensors) {
+  check(tensors.size() > 0, "Dataset: a sample needs at least one tensor");
+  const Tensor& first = *tensors.begin();
+  Tensors kept;
+  for (const Tensor& tensor : tensors) {
+    check(tensor.dim() > 0 && tensor.size(0) == first.size(0),
+          "Dataset: every tensor must have one row per sample, got {} and {}", first.shape(),
+          tensor.shape());
+    kept.push_back(tensor.detach().contiguous());
+  }
+  size_ = first.size(0);
+  fetch_ = [kept](const Indices& indices) {
     const Tensor rows = from_data(indices);
-    return std::pair(index_select(x, 0, rows.to(x.device())),
-                     index_select(y, 0, rows.to(y.device())));
+    Tensors samples = kept;
+    for (Tensor& tensor : samples) tensor = index_select(tensor, 0, rows.to(tensor.device()));
+    return samples;
   };
 }
 
 Dataset Dataset::per_sample(std::int64_t size,
                             std::function<std::pair<Tensor, Tensor>(std::int64_t)> fetch) {
-  return {size, [fetch = std::move(fetch)](const std::vector<std::int64_t>& indices) {
-            std::vector<Tensor> inputs;
-            std::vector<Tensor> targets;
+  return per_sample(
+      size, [fetch = std::move(fetch)](std::int64_t index) { return both_of(fetch(index)); });
+}
+
+Dataset Dataset::per_sample(std::int64_t size, std::function<Tensors(std::int64_t)> fetch) {
+  return {size, [fetch = std::move(fetch)](const Indices& indices) {
+            std::vector<Tensors> samples;
             for (const std::int64_t index : indices) {
               const detail::SampleScope numbers(index);
-              const auto [input, target] = fetch(index);
-              inputs.push_back(input);
-              targets.push_back(target);
+              samples.push_back(fetch(index));
             }
-            return std::pair(stack(inputs), stack(targets));
+            return join_samples(samples, stack);
           }};
 }
 
-std::pair<Tensor, Tensor> Dataset::get(const std::vector<std::int64_t>& indices) const {
+Dataset::Tensors Dataset::get_all(const Indices& indices) const {
   for (const std::int64_t index : indices)
     check(index >= 0 && index < size_, "Dataset: index {} is out of range for size {}", index,
           size_);
-  std::pair<Tensor, Tensor> samples = fetch_(indices);
-  for (const Tensor& part : {samples.first, samples.second}) {
+  Tensors samples = fetch_(indices);
+  check(!samples.empty(), "Dataset: a sample needs at least one tensor");
+  for (const Tensor& part : samples) {
     check(part.dim() > 0 && part.size(0) == std::ssize(indices),
           "Dataset: asked for {} samples, got shape {}", indices.size(), part.shape());
   }
   return samples;
 }
 
+std::pair<Tensor, Tensor> Dataset::get(const Indices& indices) const {
+  const Tensors samples = get_all(indices);
+  check(samples.size() == 2,
+        "Dataset: a sample of {} tensors is not a pair; use get_all, or map a vector of tensors",
+        samples.size());
+  return {samples[0], samples[1]};
+}
+
 Dataset Dataset::map(
     std::function<std::pair<Tensor, Tensor>(const Tensor&, const Tensor&)> transform) const {
-  return {size_, [source = *this,
-                  transform = std::move(transform)](const std::vector<std::int64_t>& indices) {
+  return {size_, [source = *this, transform = std::move(transform)](const Indices& indices) {
             return std::apply(transform, source.get(indices));
+          }};
+}
+
+Dataset Dataset::map(std::function<Tensors(const Tensors&)> transform) const {
+  return {size_, [source = *this, transform = std::move(transform)](const Indices& indices) {
+            return transform(source.get_all(indices));
           }};
 }
 
 Dataset Dataset::cache() const {
   struct Entry {
     std::mutex mutex;
-    std::pair<Tensor, Tensor> sample;
+    Tensors sample;
   };
   struct Cache {
     std::mutex mutex;
@@ -78,19 +126,16 @@ Dataset Dataset::cache() const {
       return entries[index];
     }
   };
-  return {size_, [source = *this,
-                  kept = std::make_shared<Cache>()](const std::vector<std::int64_t>& indices) {
-            if (indices.empty()) return source.get(indices);
-            std::vector<Tensor> inputs;
-            std::vector<Tensor> targets;
+  return {size_, [source = *this, kept = std::make_shared<Cache>()](const Indices& indices) {
+            if (indices.empty()) return source.get_all(indices);
+            std::vector<Tensors> samples;
             for (const std::int64_t index : indices) {
               Entry& entry = (*kept)[index];
               const std::scoped_lock lock(entry.mutex);
-              if (!entry.sample.first.defined()) entry.sample = source.get({index});
-              inputs.push_back(entry.sample.first);
-              targets.push_back(entry.sample.second);
+              if (entry.sample.empty()) entry.sample = source.get_all({index});
+              samples.push_back(entry.sample);
             }
-            return std::pair(cat(inputs), cat(targets));
+            return join_samples(samples, cat);
           }};
 }
 

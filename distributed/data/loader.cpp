@@ -37,11 +37,13 @@ class LoaderState {
     std::int64_t sample = 0;
   };
 
-  LoaderState(dist::Dataset data, const dist::ProcessGroup& group,
-              const dist::DataLoaderOptions& settings)
+  LoaderState(dist::Dataset data, const dist::ProcessGroup& group, dist::DataLoaderOptions settings)
       : dataset(std::move(data)),
-        options(settings),
-        sampler(dataset.size(), group, {options.shuffle, options.seed}),
+        options(std::move(settings)),
+        sampler(dataset.size(), group,
+                {.shuffle = options.shuffle,
+                 .seed = options.seed,
+                 .weights = std::move(options.sample_weights)}),
         balancer(group),
         ranks(group.size()),
         workers(options.num_workers) {}
@@ -84,7 +86,8 @@ class Epoch {
   Epoch& operator=(const Epoch&) = delete;
   ~Epoch() {
     LoopHistory& history = LoopHistory::current();
-    if (history.draws_in_batches != draws_before_ || *fetch_drew_)
+    // A look at the first batch is no loop: one rank alone may take it.
+    if (history.draws_in_batches != draws_before_ || (*fetch_drew_ && advanced_))
       history.passes[key_] = std::max(history.passes[key_], *loader_->pass + 1);
   }
 
@@ -108,6 +111,7 @@ class Epoch {
     const std::int64_t samples = current().samples;
     if (loader_->options.balance) loader_->balancer.end_step(samples);
     current_.reset();
+    advanced_ = true;
     waiting_.pop_front();
     position_.sample += loader_->options.global_batch;
   }
@@ -137,13 +141,14 @@ class Epoch {
         [batch, indices, generator, &dataset = loader_->dataset, device = options.device,
          drew = fetch_drew_] {
           const Scoped numbers(Generator::current(), generator);
-          const std::uint64_t draws_before = LoopHistory::current().draws_in_batches;
+          const Scoped<std::uint64_t> own_count(LoopHistory::current().draws_in_batches, 0);
+          const std::vector<Tensor> tensors = dataset.get_all(indices);
+          if (LoopHistory::current().draws_in_batches > 0) *drew = true;
           Batch filled = batch;
-          std::tie(filled.inputs, filled.targets) = dataset.get(indices);
-          if (LoopHistory::current().draws_in_batches != draws_before) *drew = true;
-          filled.inputs = as_samples(filled.inputs, device);
-          filled.targets = as_samples(filled.targets, device);
-          return filled;
+          filled.inputs = tensors[0];
+          if (tensors.size() > 1) filled.targets = tensors[1];
+          if (tensors.size() > 2) filled.others_.assign(tensors.begin() + 2, tensors.end());
+          return filled.with_each([&](const Tensor& tensor) { return as_samples(tensor, device); });
         });
     waiting_.emplace_back(fetch->get_future());
     if (loader_->workers.empty()) {
@@ -164,6 +169,7 @@ class Epoch {
   std::uint64_t key_ = derive_key(loader_->options.seed, position_.epoch);
   std::uint64_t draws_before_ = LoopHistory::current().draws_in_batches;
   std::shared_ptr<std::atomic<bool>> fetch_drew_ = std::make_shared<std::atomic<bool>>();
+  bool advanced_ = false;
   std::deque<std::shared_future<Batch>> waiting_;
   std::optional<Batch> current_;
   Scoped<Generator::Batch> outer_random_scope_{Generator::current().batch, {}};
@@ -180,14 +186,37 @@ Batch Batch::microbatch(std::int64_t index, std::int64_t count) const {
   check(index >= 0 && index < count, "microbatch: there is no part {} of {}", index, count);
   const auto share = detail::Share::equal(samples, index, count);
   const detail::Share rows = share.or_filler();
-  Batch part = *this;
-  part.inputs = inputs.slice(0, rows.first, rows.end());
-  part.targets = targets.slice(0, rows.first, rows.end());
+  Batch part =
+      with_each([&](const Tensor& tensor) { return tensor.slice(0, rows.first, rows.end()); });
   part.weight *= share.fraction_of(samples);
   part.samples = share.count;
   part.first_sample_ += rows.first;
   part.enter();
   return part;
+}
+
+Batch Batch::to(Device device) const {
+  return with_each([&](const Tensor& tensor) { return tensor.to(device); });
+}
+
+const Tensor& Batch::operator[](std::size_t position) const {
+  check(position < tensor_count(), "Batch: there is no tensor {} among {}", position,
+        tensor_count());
+  if (position < 2) return position == 0 ? inputs : targets;
+  return others_[position - 2];
+}
+
+void Batch::expect_tensors(std::size_t count) const {
+  check(count == tensor_count(), "Batch: {0} tensors cannot be unpacked as {1}; use unpack<{0}>()",
+        tensor_count(), count);
+}
+
+Batch Batch::with_each(const std::function<Tensor(const Tensor&)>& change) const {
+  Batch changed = *this;
+  changed.inputs = change(inputs);
+  if (targets.defined()) changed.targets = change(targets);
+  for (Tensor& other : changed.others_) other = change(other);
+  return changed;
 }
 
 void Batch::enter() const {
@@ -203,7 +232,7 @@ DataLoader::DataLoader(Dataset dataset, const ProcessGroup& group, DataLoaderOpt
   check(options.num_workers >= 0 && options.num_workers <= 1024 && options.prefetch_factor > 0,
         "DataLoader: expected 0 to 1024 workers and a positive prefetch_factor, got {} and {}",
         options.num_workers, options.prefetch_factor);
-  state_ = std::make_shared<detail::LoaderState>(std::move(dataset), group, options);
+  state_ = std::make_shared<detail::LoaderState>(std::move(dataset), group, std::move(options));
 }
 
 DataLoader::Iterator DataLoader::begin() {

@@ -1,10 +1,13 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <functional>
 #include <iterator>
 #include <memory>
 #include <optional>
 #include <tuple>
+#include <vector>
 
 #include "shardgrad/autograd/serialize.h"
 #include "shardgrad/distributed/data/dataset.h"
@@ -17,9 +20,11 @@ class Epoch;
 
 namespace shardgrad::dist {
 
-/// This rank's share of one global batch. It unpacks as `auto [inputs, targets, weight]`.
+/// This rank's share of one global batch. One of two tensors unpacks as
+/// `auto [inputs, targets, weight]`.
 class Batch {
  public:
+  /// The dataset's first tensor, and its second if it has one.
   Tensor inputs;
   Tensor targets;
   /// Multiply a mean loss by it, and the average over the ranks is the mean over the global batch.
@@ -33,15 +38,34 @@ class Batch {
   /// Random numbers follow it until the next part or batch is taken.
   Batch microbatch(std::int64_t index, std::int64_t count) const;
 
+  Batch to(Device device) const;
+
+  /// The dataset's tensors by their positions.
+  const Tensor& operator[](std::size_t position) const;
+  /// All of them, as in `auto [ids, labels, mask] = batch.unpack<3>()`.
+  template <std::size_t Count>
+  std::array<Tensor, Count> unpack() const {
+    expect_tensors(Count);
+    std::array<Tensor, Count> tensors;
+    for (std::size_t i = 0; i < Count; ++i) tensors[i] = (*this)[i];
+    return tensors;
+  }
+
   template <std::size_t Index>
   auto get() const {
+    if (!others_.empty()) expect_tensors(2);  // the weight would be taken for the third tensor
     return std::get<Index>(std::tie(inputs, targets, weight));
   }
 
  private:
   friend detail::Epoch;
   void enter() const;
+  std::size_t tensor_count() const { return (targets.defined() ? 2 : 1) + others_.size(); }
+  void expect_tensors(std::size_t count) const;
+  /// A copy whose tensors have gone through `change`.
+  Batch with_each(const std::function<Tensor(const Tensor&)>& change) const;
 
+  std::vector<Tensor> others_;
   std::uint64_t step_ = 0;
   std::int64_t first_sample_ = 0;  // within the global batch
 };
@@ -64,6 +88,9 @@ struct DataLoaderOptions {
   std::optional<Device> device;
   /// Faster ranks get more of each batch. It adds a small collective to each turn of the loop.
   bool balance = false;
+  /// One for each sample. Samples are then drawn with replacement, each with a chance in proportion
+  /// to its weight. An epoch still has as many draws as the dataset has samples.
+  std::vector<double> sample_weights;
 };
 
 /// Divides global batches among the ranks. Which samples make up a step, and the random numbers

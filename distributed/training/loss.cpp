@@ -6,6 +6,7 @@
 #include "shardgrad/autograd/ops/creation.h"
 #include "shardgrad/autograd/ops/elementwise.h"
 #include "shardgrad/autograd/ops/indexing.h"
+#include "shardgrad/autograd/split/tag.h"
 #include "shardgrad/core/check.h"
 #include "shardgrad/core/random.h"
 #include "shardgrad/optim/gradients.h"
@@ -33,12 +34,13 @@ struct Term {
                 ? full({}, *counted.scalar(), {.dtype = float64, .device = model.device()})
                 : counted.tensor();
     for (const Tensor& value : {sum, count}) {
-      check(value.defined() && value.numel() == 1,
+      check(value.defined() && value.full_shape().numel() == 1,
             "{} must be one number, or a Total of two, got {}", name,
-            value.defined() ? to_string(value.shape()) : "an undefined tensor");
+            value.defined() ? to_string(value.full_shape()) : "an undefined tensor");
     }
-    sum = sum.dim() == 0 ? sum : sum.reshape({});
-    count = count.detach().reshape({}).to(model.device());
+    // A sum over split features remembers this rank's term, which a collective would take instead.
+    sum = detail::split::untagged(sum.dim() == 0 ? sum : sum.reshape({}));
+    count = detail::split::untagged(count.detach().reshape({})).to(model.device());
   }
 
   Tensor sum;
@@ -52,10 +54,7 @@ Tensor zero_totals(std::int64_t count, const DistributedModel& model) {
 
 dist::Batch microbatch_for(const DistributedModel& model, const dist::Batch& batch,
                            std::int64_t index) {
-  dist::Batch part = batch.microbatch(index, model.layout().accumulate);
-  part.inputs = part.inputs.to(model.device());
-  part.targets = part.targets.to(model.device());
-  return part;
+  return batch.microbatch(index, model.layout().accumulate).to(model.device());
 }
 
 /// Puts a model in eval mode, and afterwards each of its modules back in the mode that it had.
@@ -111,7 +110,8 @@ BatchLoss compute_gradients(const DistributedModel& model, const dist::Batch& ba
   const double correction = sums[counted] == 0 ? 0 : sums[samples] / sums[counted];
   if (correction != 1)
     detail::scale_gradients(model.module().parameters(), tensor(correction, {.dtype = float64}));
-  return {sums[weighted_loss] * correction, static_cast<std::int64_t>(sums[samples])};
+  return {sums[weighted_loss] * correction, static_cast<std::int64_t>(sums[samples]),
+          sums[counted]};
 }
 
 Evaluation::Evaluation(DistributedModel model, LossFunction loss, MetricsFunction metrics)

@@ -30,8 +30,9 @@ using MetricsFunction = std::function<Metrics(const dist::Batch&)>;
 struct BatchLoss {
   /// Over all that was counted; 0 if nothing was.
   double mean;
-  /// In the global batch.
+  /// Both are of the global batch. For a plain mean they are equal.
   std::int64_t samples;
+  double count;
 };
 
 /// Replaces the model's gradients with those of the mean loss over the global batch, scaled by

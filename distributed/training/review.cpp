@@ -2,6 +2,9 @@
 
 #include <set>
 
+#include "shardgrad/autograd/ops/elementwise.h"
+#include "shardgrad/autograd/ops/losses.h"
+#include "shardgrad/autograd/ops/reductions.h"
 #include "shardgrad/autograd/tensor_impl.h"
 #include "shardgrad/core/file.h"
 #include "shardgrad/nn/cross_sample.h"
@@ -74,6 +77,11 @@ std::vector<std::string> review(const training::DistributedModel& model,
     break;
   }
   return warnings;
+}
+
+bool has_ignored_targets(const dist::Batch& batch) {
+  return batch.targets.defined() && batch.targets.dtype() == int64 &&
+         any(batch.targets == CrossEntropyOptions().ignore_index).item<bool>();
 }
 
 }  // namespace shardgrad::detail

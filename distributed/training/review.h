@@ -12,4 +12,7 @@ std::vector<std::string> review(const training::DistributedModel& model,
                                 const optim::Optimizer& optimizer,
                                 const training::Settings& settings, const training::Task& task);
 
+/// Whether some targets have the value that `cross_entropy` ignores by default.
+bool has_ignored_targets(const dist::Batch& batch);
+
 }  // namespace shardgrad::detail

@@ -30,6 +30,7 @@ dist::DataLoaderOptions loading(const Settings& settings, const Task& task) {
   dist::DataLoaderOptions options = loading(settings);
   options.shuffle = task.shuffle;
   options.endless = task.endless && task.data.size() > 0;
+  options.sample_weights = task.sample_weights;
   return options;
 }
 
@@ -211,6 +212,11 @@ StepRecord Trainer::Run::update(const dist::Batch& batch) {
   const BatchLoss loss = compute_gradients(model_, batch, task_.loss, &scaler_);
   check(std::isfinite(loss.mean), "the loss is {} at step {}: training has diverged", loss.mean,
         step_);
+  if (step_ == 1 && loss.count == static_cast<double>(loss.samples) &&
+      detail::has_ignored_targets(batch))
+    warn(
+        "targets of -100 are left out of a mean, but the loss does not say how many it counted; "
+        "unless it returns a Total, the result depends on the layout");
 
   scaler_.unscale_(optimizer_);
   const std::vector<Tensor> parameters = optimizer_.parameters();
@@ -275,9 +281,8 @@ void Trainer::Run::agree_on_stopping() {
 }
 
 std::optional<Scores> Trainer::Run::evaluate(const dist::Dataset& dataset, bool stoppable) {
-  // A loader must not advance the random numbers of training.
-  detail::Generator& generator = detail::Generator::current();
-  const detail::Scoped same_numbers(generator, detail::Generator(generator));
+  // Data that is augmented gets the same random numbers in every validation.
+  const detail::Scoped first_loop(detail::LoopHistory::current(), detail::LoopHistory());
   Evaluation evaluation(model_, task_.loss, task_.metrics);
   for (const dist::Batch& batch :
        dist::DataLoader(dataset, model_.data_group(), loading(settings_))) {

@@ -48,6 +48,7 @@ struct Task {
   // As in `DataLoaderOptions`.
   bool shuffle = true;
   bool endless = false;
+  std::vector<double> sample_weights;
 
   /// The limit of the global gradient norm; 0 for none.
   double clip = 0;

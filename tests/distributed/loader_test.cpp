@@ -1,4 +1,5 @@
 #include <atomic>
+#include <cmath>
 #include <set>
 #include <thread>
 
@@ -22,6 +23,65 @@ Indices one_pass(DataLoader& loader) {
     for (const std::int64_t index : inputs.to_vector<std::int64_t>()) seen.push_back(index);
   }
   return seen;
+}
+
+TEST(DataLoader, ABatchHasAsManyTensorsAsItsDataset) {
+  using sg::dist::Dataset;
+  const sg::Tensor x = sg::arange(7);
+  const auto three = [](const sg::Tensor& of) { return std::vector{of, of * 10, of * 100}; };
+  const Dataset stored({x, x * 10, x * 100});
+  on_ranks(2, [&](ProcessGroup& world) {
+    for (const Dataset& dataset :
+         {stored, stored.cache(),
+          Dataset(7, [&](const Indices& indices) { return three(sg::from_data(indices)); }),
+          Dataset::per_sample(7, [&](std::int64_t index) { return three(sg::tensor(index)); }),
+          Dataset{x}.map([&](const Dataset::Tensors& one) { return three(one[0]); })}) {
+      DataLoader loader(dataset, world, {.global_batch = 7});
+      const sg::dist::Batch part = (*loader.begin()).microbatch(1, 2).to(sg::Device{.index = 1});
+      const sg::Tensor own = world.rank() == 0 ? x.slice(0, 2, 4) : x.slice(0, 6);
+      const auto [first, second, third] = part.unpack<3>();
+      EXPECT_TRUE(identical(first.to(sg::cpu), own));
+      EXPECT_TRUE(identical(second.to(sg::cpu), own * 10));
+      EXPECT_TRUE(identical(third.to(sg::cpu), own * 100));
+      EXPECT_EQ(third.device().index, 1);
+      EXPECT_TRUE(fails_with([&] { part[3]; }, {"no tensor 3 among 3"}));
+      EXPECT_TRUE(
+          fails_with([&] { [[maybe_unused]] const auto [a, b, weight] = part; }, {"unpack<3>"}));
+    }
+    DataLoader alone({x}, world, {.global_batch = 2});
+    EXPECT_EQ((*alone.begin()).microbatch(0, 1).unpack<1>()[0].item(), world.rank());
+  });
+  EXPECT_TRUE(fails_with([&] { stored.get({0}); }, {"3 tensors", "get_all"}));
+  EXPECT_TRUE(fails_with([&] { Dataset({x, x, sg::arange(6)}); }, {"one row", "[7] and [6]"}));
+}
+
+TEST(DataLoader, WeightedDrawsFollowTheWeightsOnAnyRanksAndResume) {
+  const sg::dist::DataLoaderOptions options{
+      .global_batch = 3000, .seed = 5, .endless = true, .sample_weights = {0, 1, 6, 0, 3, 0}};
+  sg::StateDict position;
+  sg::Tensor second_batch;
+  on_ranks(1, [&](ProcessGroup& world) {
+    DataLoader loader(numbers(6), world, options);
+    auto batches = loader.begin();
+    const sg::Tensor drawn = (*batches).inputs;
+    for (int sample = 0; sample < 6; ++sample) {
+      const double expected = 300 * options.sample_weights[sample];
+      EXPECT_NEAR((drawn == sample).sum().item(), expected, 4 * std::sqrt(expected)) << sample;
+    }
+    position = loader.state_dict();
+    second_batch = (*++batches).inputs;
+    EXPECT_FALSE(identical(second_batch, drawn));
+
+    for (const std::vector<double>& wrong :
+         {std::vector<double>{1}, {0, 0}, {2, -1}, {1, NAN}, {1, INFINITY}})
+      EXPECT_TRUE(fails_with([&] { DataLoader(numbers(2), world, {.sample_weights = wrong}); },
+                             {"weight"}));
+  });
+  on_ranks(3, [&](ProcessGroup& world) {
+    DataLoader loader(numbers(6), world, options);
+    loader.load_state_dict(position);
+    EXPECT_TRUE(identical((*loader.begin()).inputs, second_batch.chunk(3)[world.rank()]));
+  });
 }
 
 TEST(DataLoader, EachEpochIsANewPermutationAndCanBeReplayed) {
@@ -104,6 +164,7 @@ TEST(DataLoader, WorkersFetchAheadWithTheSameResultsAndStay) {
       return std::pair(x + sg::rand(x.shape()), y);
     });
     const auto two_epochs = [&](int workers) {
+      sg::manual_seed(0);  // or the second loader would go on to fresh numbers
       DataLoader loader(noisy, world, {.global_batch = 3, .shuffle = true, .num_workers = workers});
       std::vector<sg::Tensor> seen;
       fetched = 0;
@@ -119,6 +180,18 @@ TEST(DataLoader, WorkersFetchAheadWithTheSameResultsAndStay) {
     EXPECT_EQ(fetchers.size(), 2);
     EXPECT_FALSE(fetchers.contains(std::this_thread::get_id()));
     EXPECT_TRUE(identical(with_workers, two_epochs(0)));
+  });
+}
+
+TEST(DataLoader, OneRanksLookAtAFirstBatchChangesNoNumbers) {
+  const sg::dist::Dataset noisy = numbers(2).map(
+      [](const sg::Tensor& x, const sg::Tensor& y) { return std::pair(sg::rand(x.shape()), y); });
+  on_ranks(1, [&](ProcessGroup& world) {
+    const auto look = [&] { return (*DataLoader(noisy, world, {}).begin()).inputs; };
+    const sg::Tensor first = look();
+    EXPECT_TRUE(identical(look(), first));
+    for (const sg::dist::Batch& batch : DataLoader(noisy, world, {})) EXPECT_EQ(batch.samples, 1);
+    EXPECT_FALSE(identical(look(), first));
   });
 }
 
@@ -193,8 +266,9 @@ TEST(DataLoader, BalancingShrinksASlowRanksShareAndKeepsTheBatch) {
 TEST(Dataset, CachesEachSampleOnceAndReadsMappedFiles) {
   const TemporaryFolder folder;
   write_file(folder / "bytes", "..abcdef");
+  const std::int64_t live_before = sg::memory_stats().live_bytes;
   const sg::Tensor mapped = sg::from_file(folder / "bytes", sg::uint8, 2).view({3, 2});
-  EXPECT_EQ(sg::memory_stats().live_bytes, 0);
+  EXPECT_EQ(sg::memory_stats().live_bytes, live_before);
   std::int64_t prepared = 0;
   const sg::dist::Dataset dataset = sg::dist::Dataset(mapped, mapped)
                                         .map([&](const sg::Tensor& x, const sg::Tensor& y) {

@@ -154,6 +154,54 @@ TEST(Trainer, ABatchThatCountsNothingHasNoLossAndNoGradient) {
   });
 }
 
+TEST(Trainer, ALossOverSplitFeaturesIsReportedWhole) {
+  const auto losses = [](const Layout& layout) {
+    std::vector<double> seen;
+    launch({.batch = 4, .layout = layout}, [&](const Settings& settings, ProcessGroup& world) {
+      const auto model =
+          distribute(settings.layout, world,
+                     [] { return nn::make<nn::Sequential>(nn::make<nn::Linear>(6, 8)); },
+                     {.tensor = {{"0", sg::dist::TensorSplit::columns}}});
+      sg::optim::SGD optimizer(model.parameters(), {.lr = 0.1});
+      const sg::dist::Dataset data{features(), tags(), (tags() != ignored).unsqueeze(2)};
+      const auto loss = [&](const Batch& batch) {
+        const sg::Tensor y = model(batch[0]) * batch[2];
+        return Total{(y * y).sum(), (y != 0).sum()};
+      };
+      std::vector<double> own;
+      Trainer trainer(model, optimizer, settings,
+                      {.data = data,
+                       .validation = data,
+                       .loss = loss,
+                       .steps = 3,
+                       .after_step = [&](const StepRecord& step) { own.push_back(step.loss); }});
+      const double last = trainer.fit()->at("val_loss");
+      own.push_back(last);
+      if (world.rank() == 0) seen = own;
+    });
+    return seen;
+  };
+  EXPECT_THAT(losses({.ranks = 2, .tp = 2}),
+              testing::Pointwise(testing::DoubleNear(1e-6), losses({})));
+}
+
+TEST(Trainer, WarnsOfIgnoredTargetsThatTheLossDoesNotCount) {
+  for (const bool counted : {false, true}) {
+    testing::internal::CaptureStderr();
+    launch({}, [&](const Settings& settings, ProcessGroup& world) {
+      const auto model = distribute<Tagger>(settings.layout, world);
+      sg::optim::SGD optimizer(model.parameters(), {.lr = 0.1});
+      Task task = tagging(model, 1);
+      if (!counted)
+        task.loss = [&](const Batch& b) {
+          return sg::cross_entropy(model(b.inputs).transpose(1, 2), b.targets);
+        };
+      Trainer(model, optimizer, settings, task).fit();
+    });
+    EXPECT_EQ(testing::internal::GetCapturedStderr().find("Total") == std::string::npos, counted);
+  }
+}
+
 class TrainerFiles : public testing::Test {
  protected:
   std::vector<std::string> saved() const {
@@ -242,6 +290,31 @@ TEST_F(TrainerFiles, OwnStateAndChangedRatesResumeAndValidationChangesNothing) {
   train(settings);
   settings.stop_after = 0;
   EXPECT_EQ(train(settings), std::pair(std::vector{rates[4], rates[5]}, sum));
+}
+
+TEST_F(TrainerFiles, APlateauSchedulerResumesOnOtherRanks) {
+  settings.eval_every = 1;
+  std::vector<double> rates;
+  for (const std::int64_t last : {2, 4, 6}) {
+    settings.stop_after = last;
+    settings.layout.ranks = last / 2;
+    launch(settings, [&](const Settings& own, ProcessGroup& world) {
+      const auto model = distribute<Tagger>(own.layout, world);
+      sg::optim::SGD optimizer(model.parameters(), {.lr = 0.5});
+      sg::optim::ReduceLROnPlateau plateau(optimizer, {.factor = 0.5, .patience = 1});
+      Task task = tagging(model, 6);
+      task.after_step = [&](const StepRecord& record) {
+        if (world.rank() == 0) rates.push_back(record.lr);
+      };
+      task.after_validation = [&](std::int64_t /*step*/, const Scores& /*scores*/) {
+        plateau.step(1);
+      };
+      Trainer trainer(model, optimizer, own, task);
+      trainer.checkpoints().add("plateau", plateau);
+      trainer.fit();
+    });
+  }
+  EXPECT_THAT(rates, ElementsAre(0.5, 0.5, 0.5, 0.25, 0.25, 0.125));
 }
 
 TEST_F(TrainerFiles, OneRankCanStopAPlainModelWhoseModesSurviveValidation) {
