@@ -1,7 +1,8 @@
-# cuDNN's attention needs cudnn.h and NVIDIA's header-only front end, which the toolkit lacks. Set
-# CUDNN_FRONTEND_INCLUDE_DIR to use a copy of your own. Without them, attention uses our kernels.
+# cuDNN's attention and convolution need cudnn.h and NVIDIA's header-only front end, which the
+# toolkit lacks. Set CUDNN_FRONTEND_INCLUDE_DIR to use a copy of your own. Without them, both use
+# our kernels.
 
-option(SHARDGRAD_CUDNN "Use cuDNN's attention if its headers can be found or fetched" ON)
+option(SHARDGRAD_CUDNN "Use cuDNN if its headers can be found or fetched" ON)
 
 set(cudnn_frontend_version 1.19.1)
 set(cudnn_frontend_sha256 241fba15057135fed04223c5e7171a44bb407cb67d706255f072192553984792)
@@ -41,7 +42,7 @@ function(shardgrad_header_version result header prefix)
 endfunction()
 
 function(shardgrad_find_cudnn)
-  set(without "shardgrad attention on CUDA: our own kernels only, because")
+  set(without "shardgrad attention and conv2d on CUDA: our own kernels only, because")
   if(NOT SHARDGRAD_CUDNN)
     message(STATUS "${without} SHARDGRAD_CUDNN is off")
     return()
@@ -69,8 +70,8 @@ function(shardgrad_find_cudnn)
       return()
     endif()
   endif()
-  message(STATUS "shardgrad attention on CUDA: cuDNN ${cudnn_version} with front end ${version}, "
-                 "and our own kernels")
+  message(STATUS "shardgrad attention and conv2d on CUDA: cuDNN ${cudnn_version} with front end "
+                 "${version}, and our own kernels")
 
   # The front end only describes work, and optimising or instrumenting it is slow. Its folders
   # count as the system's, which silences their warnings; the compiler's own must keep their order.

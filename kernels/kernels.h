@@ -8,6 +8,7 @@
 #include "shardgrad/core/philox.h"
 #include "shardgrad/core/scalar.h"
 #include "shardgrad/kernels/functors.h"
+#include "shardgrad/kernels/windows.h"
 
 // Every kernel, as the struct of its arguments; `launch` runs one. Callers check shapes and
 // allocate outputs. Arrays are contiguous unless a comment says otherwise, may be of any floating
@@ -82,6 +83,32 @@ struct Matmul {
   Epilogue activation = Epilogue::identity;
   const Array& pre_activation = none.array;  // like `out`; with gelu_tanh, for its backward
   const Sink& a_row_sums = none;             // beside a weight's gradient, that of its bias
+};
+
+/// One pass of a convolution, for problems that `can_convolve` accepts. All arrays have the
+/// problem's dtype, and the one that is written is newly allocated.
+struct Convolution {
+  const ConvolutionProblem& problem;
+  ConvolutionPass pass;
+  const Array& x;  // each of these three, or its gradient
+  const Array& weight;
+  const Array& out;
+  const Array& bias = none.array;  // optional, for the pass `out`
+};
+
+/// The largest element of each window, or without `places` the sum of its elements.
+struct Pool {
+  Windows windows;
+  const Array& x;       // [planes, height × width]
+  const Array& out;     // [planes, windows]
+  const Array& places;  // int32, like `out`: where in its plane each largest element lies
+};
+
+struct PoolBackward {
+  Windows windows;
+  const Array& grad;
+  const Array& places;
+  const Array& x_grad;
 };
 
 /// out[o, j, i] = source[o, index[o, j, i], i]. The index is int64 and may be expanded.

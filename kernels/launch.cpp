@@ -22,6 +22,16 @@ void transfer(const Array& from, const Array& to) {
 
 }  // namespace
 
+bool can_convolve(Device device, const ConvolutionProblem& problem) {
+  if (problem.dtype == float64 || problem.x_shape().numel() == 0 || problem.out_channels == 0)
+    return false;
+  if constexpr (detail::built_with_cuda) {
+    if (device.type == DeviceType::cuda)
+      return cuda::cudnn_objection(detail::Gpu::of(device), problem).empty();
+  }
+  return true;
+}
+
 void copy(const Array& from, const Array& to) {
   if (share_memory(from.device(), to.device())) return map(functor::Copy{}, {from}, to);
   if (from.dtype() == to.dtype() && from.shape() == to.shape() && to.is_contiguous())
@@ -77,8 +87,17 @@ void sum_into(const Array& x, const Sink& out) {
     const bool kept = from_end >= -out.array.dim() && out.array.size(from_end) != 1;
     if (kept) {
       (summed.empty() ? before : after).push_back(dim);
-    } else {
+    } else if (after.empty()) {
       summed.push_back(dim);
+    } else {
+      // Kept dimensions lie between summed ones, as an image's channels do. Two sums are quicker
+      // than a transposed copy.
+      Shape shape = x.shape();
+      for (const std::int64_t earlier : summed) shape[earlier] = 1;
+      const Array partial(shape, detail::compute_type(std::max(x.dtype(), out.array.dtype())),
+                          x.device());
+      sum_into(x, {partial});
+      return sum_into(partial, out);
     }
   }
   Shape sizes;

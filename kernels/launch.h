@@ -15,6 +15,9 @@ void launch(Device device, const Kernel& kernel) {
   cpu::run(kernel);
 }
 
+/// Whether oneDNN or cuDNN does every pass of this convolution on the device.
+bool can_convolve(Device device, const ConvolutionProblem& problem);
+
 // Shorthands for the commonest launches.
 
 inline void map(functor::Any function, std::initializer_list<Operand> inputs, const Array& out) {

@@ -16,7 +16,7 @@ Tensor CrossSampleModule::sum_over_batch(const Tensor& own_sum) const {
                    [add_up](autograd::Backward& back) { back.add_grad(0, add_up(back.grad())); });
 }
 
-std::function<Tensor(const Tensor&)> CrossSampleModule::sum_over_ranks() const {
+RankSum CrossSampleModule::sum_over_ranks() const {
   return [all_reduce = all_reduce_,
           label = "the batch statistics of '" + path() + "'"](const Tensor& own) {
     if (!all_reduce) return own;

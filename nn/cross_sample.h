@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "shardgrad/autograd/ops/channel_norms.h"
 #include "shardgrad/nn/module.h"
 
 namespace shardgrad::nn {
@@ -22,7 +23,7 @@ class CrossSampleModule : public Module {
   /// filler sample of an empty share counts for nothing. Every rank must call it.
   Tensor sum_over_batch(const Tensor& own_sum) const;
   /// The plain sum over the ranks. The function may outlive the module.
-  std::function<Tensor(const Tensor&)> sum_over_ranks() const;
+  RankSum sum_over_ranks() const;
 
  private:
   AllReduce all_reduce_;

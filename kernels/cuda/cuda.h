@@ -14,6 +14,9 @@ void run(Gpu& gpu, const SumOfSquares& kernel);
 void run(Gpu& gpu, const Scale& kernel);
 void run(Gpu& gpu, const TopK& kernel);
 void run(Gpu& gpu, const Matmul& kernel);
+void run(Gpu& gpu, const Convolution& kernel);
+void run(Gpu& gpu, const Pool& kernel);
+void run(Gpu& gpu, const PoolBackward& kernel);
 void run(Gpu& gpu, const Gather& kernel);
 void run(Gpu& gpu, const ScatterAdd& kernel);
 void run(Gpu& gpu, const Random& kernel);
@@ -35,5 +38,6 @@ void run_cudnn(Gpu& gpu, const Attention& kernel);
 void run_cudnn(Gpu& gpu, const AttentionBackward& kernel);
 /// Why cuDNN cannot do both forward and backward of this problem; empty if it can.
 std::string cudnn_objection(Gpu& gpu, const AttentionProblem& problem);
+std::string cudnn_objection(Gpu& gpu, const ConvolutionProblem& problem);
 
 }  // namespace shardgrad::kernels::cuda

@@ -9,7 +9,7 @@
 namespace shardgrad::kernels::cuda {
 namespace {
 
-constexpr std::size_t plans_kept = 64;
+constexpr std::size_t attention_plans_kept = 64;
 /// The deterministic backward passes the gradient of all scores through its workspace. This admits
 /// GPT-2 with 64 sequences of 1,024 positions; beyond it, memory matters more.
 constexpr std::int64_t largest_deterministic_workspace = std::int64_t{2} << 30;
@@ -64,7 +64,7 @@ class Arguments {
   /// cuDNN keeps one number for each query, in the first half of the array.
   void add_stats(const Array& stats) { arrays_.push_back(stats); }
 
-  void run(AttentionGraph& graph) const {
+  void run(CudnnGraph& graph) const {
     const Array workspace({graph.compile()}, uint8, arrays_[0].device());
     std::vector<void*> addresses;
     addresses.reserve(arrays_.size());
@@ -90,32 +90,32 @@ class Arguments {
   std::vector<std::pair<Array, Array>> late_copies_;
 };
 
-std::unique_ptr<AttentionGraph> backward_graph(const CudnnTarget& target,
-                                               const AttentionLayout& layout) {
+std::unique_ptr<CudnnGraph> backward_graph(const CudnnTarget& target,
+                                           const AttentionLayout& layout) {
   const Shape& query = layout.query.shape;
   constexpr std::int64_t tile = 64;
   const std::int64_t scores = query[0] * query[1] * detail::round_up(query[2], tile) *
                               detail::round_up(layout.key.shape[2], tile);
   if (scores * element_size(layout.dtype) <= largest_deterministic_workspace) {
     try {
-      return AttentionGraph::make(target, layout, AttentionPass::deterministic_backward);
+      return CudnnGraph::make(target, layout, AttentionPass::deterministic_backward);
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): not every card and version has it
     }
   }
-  return AttentionGraph::make(target, layout, AttentionPass::backward);
+  return CudnnGraph::make(target, layout, AttentionPass::backward);
 }
 
 /// Both graphs, or why there are none.
-struct Plan {
-  std::unique_ptr<AttentionGraph> forward;
-  std::unique_ptr<AttentionGraph> backward;
+struct AttentionPlan {
+  std::unique_ptr<CudnnGraph> forward;
+  std::unique_ptr<CudnnGraph> backward;
   std::string objection;
 };
 
-Plan make_plan(const CudnnTarget& target, const AttentionLayout& layout) {
+AttentionPlan make_plan(const CudnnTarget& target, const AttentionLayout& layout) {
   try {
-    Plan plan{AttentionGraph::make(target, layout, AttentionPass::forward),
-              backward_graph(target, layout)};
+    AttentionPlan plan{CudnnGraph::make(target, layout, AttentionPass::forward),
+                       backward_graph(target, layout)};
     // This shows that cuDNN can compile here. Backward waits for its first use: inference has none.
     plan.forward->compile();
     return plan;
@@ -139,25 +139,25 @@ class Cudnn {
     return plan_for(layout).objection;
   }
 
-  void run(const AttentionLayout& layout, std::unique_ptr<AttentionGraph> Plan::* graph,
+  void run(const AttentionLayout& layout, std::unique_ptr<CudnnGraph> AttentionPlan::* graph,
            const Arguments& arguments) {
     const std::scoped_lock lock(mutex_);
-    const Plan& plan = plan_for(layout);
+    const AttentionPlan& plan = plan_for(layout);
     detail::check(plan.objection.empty(), "attention: cannot use cuDNN: {}", plan.objection);
     arguments.run(*(plan.*graph));
   }
 
  private:
-  const Plan& plan_for(const AttentionLayout& layout) {
+  const AttentionPlan& plan_for(const AttentionLayout& layout) {
     return plans_.find(layout, [&] {
-      return absence_.empty() ? make_plan(target_, layout) : Plan{.objection = absence_};
+      return absence_.empty() ? make_plan(target_, layout) : AttentionPlan{.objection = absence_};
     });
   }
 
   CudnnTarget target_{};
   std::string absence_;
   std::mutex mutex_;  // a handle serves one thread at a time
-  PlanCache<AttentionLayout, Plan> plans_{plans_kept};
+  PlanCache<AttentionLayout, AttentionPlan> plans_{attention_plans_kept};
 };
 
 }  // namespace
@@ -182,7 +182,7 @@ void run_cudnn(Gpu& gpu, const Attention& kernel) {
   Arguments arguments(kernel.problem, layout);
   arguments.write(kernel.problem.out, HeadsLayout::by_position(kernel.problem.out.shape()));
   arguments.add_stats(kernel.problem.stats);
-  state_of<Cudnn>(gpu).run(layout, &Plan::forward, arguments);
+  state_of<Cudnn>(gpu).run(layout, &AttentionPlan::forward, arguments);
 }
 
 void run_cudnn(Gpu& gpu, const AttentionBackward& kernel) {
@@ -194,7 +194,7 @@ void run_cudnn(Gpu& gpu, const AttentionBackward& kernel) {
   arguments.write(kernel.query_grad, layout.gradient_of(layout.query));
   arguments.write(kernel.key_grad, layout.gradient_of(layout.key));
   arguments.write(kernel.value_grad, layout.gradient_of(layout.value));
-  state_of<Cudnn>(gpu).run(layout, &Plan::backward, arguments);
+  state_of<Cudnn>(gpu).run(layout, &AttentionPlan::backward, arguments);
 }
 
 }  // namespace shardgrad::kernels::cuda

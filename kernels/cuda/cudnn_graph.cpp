@@ -67,7 +67,7 @@ void check_driver_knows(detail::Gpu& gpu) {
                 gpu.properties().name);
 }
 
-/// In the order of the arguments of `AttentionGraph::run`.
+/// Attention's tensors, in the order of the arguments of `CudnnGraph::run`.
 enum class Id : std::uint8_t {
   query = 1,
   key,
@@ -124,12 +124,59 @@ void add_attention(fe::graph::Graph& graph, const AttentionLayout& layout, Atten
   output(grads[2], Id::value_grad, layout.gradient_of(layout.value));
 }
 
-class FrontEndGraph final : public AttentionGraph {
+void add_convolution(fe::graph::Graph& graph, const ConvolutionProblem& problem,
+                     ConvolutionPass pass) {
+  const std::array shapes{problem.x_shape(), problem.weight_shape(), problem.out_shape()};
+  enum Place : std::uint8_t { x, weight, out };
+  const auto describe = [&](fe::graph::Tensor_attributes& tensor, Place which) -> auto& {
+    const Shape& shape = shapes.at(which);
+    const Shape strides = detail::contiguous_strides(shape);
+    return tensor.set_uid(which + 1)
+        .set_dim({shape.begin(), shape.end()})
+        .set_stride({strides.begin(), strides.end()});
+  };
+  const auto input = [&](Place which) {
+    fe::graph::Tensor_attributes tensor;
+    return graph.tensor(describe(tensor, which));
+  };
+  const auto output = [&](const GraphTensor& tensor, Place which) {
+    describe(tensor->set_output(true), which);
+  };
+  // cuDNN finds the number of groups from the channels of x and of the weight.
+  const auto sliding = [&windows = problem.windows](auto options) {
+    return options.set_padding({windows.rows.padding, windows.columns.padding})
+        .set_stride({windows.rows.stride, windows.columns.stride})
+        .set_dilation({windows.rows.dilation, windows.columns.dilation});
+  };
+  if (pass == ConvolutionPass::out) {
+    output(graph.conv_fprop(input(x), input(weight), sliding(fe::graph::Conv_fprop_attributes())),
+           out);
+  } else if (pass == ConvolutionPass::x_grad) {
+    output(graph.conv_dgrad(input(out), input(weight), sliding(fe::graph::Conv_dgrad_attributes())),
+           x);
+  } else {
+    output(graph.conv_wgrad(input(out), input(x), sliding(fe::graph::Conv_wgrad_attributes())),
+           weight);
+  }
+}
+
+fe::DataType_t cudnn_type(DType dtype) {
+  if (dtype == float32) return fe::DataType_t::FLOAT;
+  return dtype == float16 ? fe::DataType_t::HALF : fe::DataType_t::BFLOAT16;
+}
+
+/// Which of cuDNN's engines may run a graph.
+struct Engines {
+  std::vector<fe::HeurMode_t> sources{fe::HeurMode_t::A};
+  std::vector<fe::NumericalNote_t> barred;
+};
+
+class FrontEndGraph final : public CudnnGraph {
  public:
-  FrontEndGraph(const CudnnTarget& target, const AttentionLayout& layout, AttentionPass pass)
+  FrontEndGraph(const CudnnTarget& target, DType dtype, bool forward, const Engines& engines,
+                const std::function<void(fe::graph::Graph&)>& add_nodes)
       : handle_(target.handle) {
-    graph_
-        .set_io_data_type(layout.dtype == float16 ? fe::DataType_t::HALF : fe::DataType_t::BFLOAT16)
+    graph_.set_io_data_type(cudnn_type(dtype))
         .set_intermediate_data_type(fe::DataType_t::FLOAT)
         .set_compute_data_type(fe::DataType_t::FLOAT)
         .set_sm_version(target.compute_capability);
@@ -139,21 +186,22 @@ class FrontEndGraph final : public AttentionGraph {
               [&] { return card->deserialize({target.profile.begin(), target.profile.end()}); });
       graph_.set_device_properties(card);
     }
-    const char* refusal = pass == AttentionPass::forward ? "the forward graph is not supported"
-                                                         : "the backward graph is not supported";
+    const char* refusal =
+        forward ? "the forward graph is not supported" : "the backward graph is not supported";
     attempt(refusal, [&] {
-      add_attention(graph_, layout, pass);
+      add_nodes(graph_);
       return graph_.validate();
     });
     attempt(refusal, [&] { return graph_.build_operation_graph(handle_); });
-    attempt(refusal, [&] { return graph_.create_execution_plans({fe::HeurMode_t::A}); });
+    attempt(refusal, [&] { return graph_.create_execution_plans(engines.sources); });
+    graph_.deselect_numeric_notes(engines.barred);
     attempt(refusal, [&] { return graph_.check_support(); });
   }
 
   std::int64_t compile() override {
     if (!workspace_bytes_) {
       std::int64_t bytes = 0;
-      attempt("cannot compile attention", [&] {
+      attempt("cannot compile the graph", [&] {
         fe::error_t status = graph_.build_plans();
         // The front end's own message gives no cause.
         if (status.is_bad()) status.err_msg += " " + fe::detail::get_last_error_string_();
@@ -167,9 +215,9 @@ class FrontEndGraph final : public AttentionGraph {
 
   void run(std::span<void* const> tensors, void* workspace) override {
     std::unordered_map<std::int64_t, void*> by_id;
-    auto id = static_cast<std::int64_t>(Id::query);
+    std::int64_t id = 1;
     for (void* tensor : tensors) by_id[id++] = tensor;
-    attempt("attention failed", [&] { return graph_.execute(handle_, by_id, workspace); });
+    attempt("the graph failed", [&] { return graph_.execute(handle_, by_id, workspace); });
   }
 
  private:
@@ -191,11 +239,25 @@ CudnnTarget open_cudnn(detail::Gpu& gpu) {
   return {gpu.properties().compute_capability, handle};
 }
 
-std::unique_ptr<AttentionGraph> AttentionGraph::make(const CudnnTarget& target,
-                                                     const AttentionLayout& layout,
-                                                     AttentionPass pass) {
+std::unique_ptr<CudnnGraph> CudnnGraph::make(const CudnnTarget& target,
+                                             const AttentionLayout& layout, AttentionPass pass) {
   api();  // the front end remembers a function that it did not find
-  return std::make_unique<FrontEndGraph>(target, layout, pass);
+  return std::make_unique<FrontEndGraph>(
+      target, layout.dtype, pass == AttentionPass::forward, Engines{},
+      [&](fe::graph::Graph& graph) { add_attention(graph, layout, pass); });
+}
+
+std::unique_ptr<CudnnGraph> CudnnGraph::make(const CudnnTarget& target,
+                                             const ConvolutionProblem& problem,
+                                             ConvolutionPass pass, bool tf32) {
+  api();
+  using enum fe::NumericalNote_t;
+  Engines engines{{fe::HeurMode_t::A, fe::HeurMode_t::FALLBACK},
+                  {NONDETERMINISTIC, DOWN_CONVERT_INPUTS, REDUCED_PRECISION_REDUCTION}};
+  if (problem.dtype == float32 && !tf32) engines.barred.push_back(TENSOR_CORE);
+  return std::make_unique<FrontEndGraph>(
+      target, problem.dtype, pass == ConvolutionPass::out, engines,
+      [&](fe::graph::Graph& graph) { add_convolution(graph, problem, pass); });
 }
 
 }  // namespace shardgrad::kernels::cuda
@@ -208,8 +270,13 @@ constexpr const char* absence = "this build has no cuDNN: CMake found no cudnn.h
 
 CudnnTarget open_cudnn(detail::Gpu&) { throw Error(absence); }
 
-std::unique_ptr<AttentionGraph> AttentionGraph::make(const CudnnTarget&, const AttentionLayout&,
-                                                     AttentionPass) {
+std::unique_ptr<CudnnGraph> CudnnGraph::make(const CudnnTarget&, const AttentionLayout&,
+                                             AttentionPass) {
+  throw Error(absence);
+}
+
+std::unique_ptr<CudnnGraph> CudnnGraph::make(const CudnnTarget&, const ConvolutionProblem&,
+                                             ConvolutionPass, bool) {
   throw Error(absence);
 }
 

@@ -8,11 +8,12 @@
 #include "shardgrad/core/cuda/gpu.h"
 #include "shardgrad/core/dtype.h"
 #include "shardgrad/core/shape.h"
+#include "shardgrad/kernels/windows.h"
 
 struct cudnnContext;  // NOLINT(readability-identifier-naming)
 
-// Attention as a cuDNN graph. This hides NVIDIA's front end, which is slow to compile and optional.
-// Whatever cannot be done throws an Error that says why.
+// Attention and convolution as cuDNN graphs. This hides NVIDIA's front end, which is slow to
+// compile and optional. Whatever cannot be done throws an Error that says why.
 namespace shardgrad::kernels::cuda {
 
 /// Of a tensor [batch, heads, positions, features].
@@ -59,17 +60,22 @@ struct CudnnTarget {
 /// Loads cuDNN, and makes a handle that queues on the card's stream and is never destroyed.
 CudnnTarget open_cudnn(detail::Gpu& gpu);
 
-class AttentionGraph {
+class CudnnGraph {
  public:
-  /// Succeeds if cuDNN has an engine for the graph.
-  static std::unique_ptr<AttentionGraph> make(const CudnnTarget& target,
-                                              const AttentionLayout& layout, AttentionPass pass);
-  virtual ~AttentionGraph() = default;
+  /// Each succeeds if cuDNN has an engine for the graph.
+  static std::unique_ptr<CudnnGraph> make(const CudnnTarget& target, const AttentionLayout& layout,
+                                          AttentionPass pass);
+  /// Its results repeat bit for bit, and only with `tf32` may it round float32 operands.
+  static std::unique_ptr<CudnnGraph> make(const CudnnTarget& target,
+                                          const ConvolutionProblem& problem, ConvolutionPass pass,
+                                          bool tf32);
+  virtual ~CudnnGraph() = default;
 
   /// Compiles the kernels, unless that has been done, and returns the bytes of their workspace.
   virtual std::int64_t compile() = 0;
-  /// Takes the query, key, value, output and statistics; backward, also the gradients of the
-  /// output, query, key and value. Each starts on a multiple of 16 bytes.
+  /// Attention takes the query, key, value, output and statistics; backward, also the gradients of
+  /// the output, query, key and value. A convolution takes a contiguous x, weight and output. Each
+  /// starts on a multiple of 16 bytes.
   virtual void run(std::span<void* const> tensors, void* workspace) = 0;
 };
 

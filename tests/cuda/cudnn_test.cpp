@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "shardgrad/core/cuda/runtime.h"
+#include "shardgrad/kernels/cuda/cuda.h"
 #include "shardgrad/kernels/cuda/cudnn_graph.h"
 #include "support/checks.h"
 
@@ -15,6 +16,7 @@ namespace {
 
 using namespace sg::kernels::cuda;
 using sg::AttentionPath;
+using sg::kernels::ConvolutionProblem;
 using support::fails_with;
 using testing::HasSubstr;
 
@@ -48,7 +50,7 @@ AttentionLayout packed(const sg::Shape& shape, sg::DType dtype = sg::bfloat16) {
   return {dtype, third, third, third, 0.125F, true};
 }
 
-std::string refusal(const CudnnTarget& card, const AttentionLayout& layout, AttentionPass pass) {
+std::string refusal(const CudnnTarget& card, const auto&... graph) {
 #ifdef SHARDGRAD_ASAN
   // cuDNN loads and unloads a library that leaves its C++ runtime's exception pool behind.
   const __lsan::ScopedDisabler ignore_leaks;
@@ -57,7 +59,7 @@ std::string refusal(const CudnnTarget& card, const AttentionLayout& layout, Atte
     // cuDNN's checks want the driver's library. The toolkit's stub of it will do.
     if (dlopen("libcuda.so.1", RTLD_NOW) == nullptr)
       const sg::detail::VendorLibrary stub("stubs/libcuda.so", "cuInit");
-    AttentionGraph::make(card, layout, pass);
+    CudnnGraph::make(card, graph...);
     return "";
   } catch (const sg::Error& error) {
     return error.what();
@@ -119,6 +121,35 @@ TEST_P(CudnnGraphs, AreJudgedByTheLibraryAndNotOnlyByItsFrontEnd) {
   volta.compute_capability = GetParam();  // which is all that the front end looks at
   EXPECT_THAT(refusal(volta, packed({2, 4, 64, 64}), AttentionPass::forward),
               HasSubstr("No valid engine"));
+}
+
+/// Square images and kernels, with the padding that keeps the size at a stride of 1.
+ConvolutionProblem convolution(sg::DType dtype, std::int64_t in_channels, std::int64_t out_channels,
+                               std::int64_t size, std::int64_t taps, std::int64_t stride = 1,
+                               std::int64_t groups = 1) {
+  const sg::kernels::Slide slide{size, taps, stride, taps / 2, 1, (size - 1) / stride + 1};
+  return {dtype, 32, in_channels, out_channels, groups, {slide, slide}};
+}
+
+TEST_P(CudnnGraphs, SupportCommonConvolutionsWithDeterministicEngines) {
+  using enum sg::kernels::ConvolutionPass;
+  for (const sg::DType dtype : {sg::float32, sg::bfloat16, sg::float16}) {
+    for (const ConvolutionProblem& problem :
+         {convolution(dtype, 1, 16, 28, 3), convolution(dtype, 3, 64, 224, 7, 2),
+          convolution(dtype, 64, 128, 56, 1, 2), convolution(dtype, 96, 96, 14, 3, 1, 96)}) {
+      for (const auto pass : {out, x_grad, weight_grad}) {
+        EXPECT_EQ(refusal(card(), problem, pass, false), "")
+            << "pass " << static_cast<int>(pass) << " for " << problem.weight_shape() << " in "
+            << dtype;
+      }
+    }
+  }
+}
+
+TEST_P(CudnnGraphs, RefuseAConvolutionWhoseSizesDisagree) {
+  ConvolutionProblem problem = convolution(sg::float32, 8, 8, 28, 3);
+  ++problem.windows.rows.outputs;
+  EXPECT_NE(refusal(card(), problem, sg::kernels::ConvolutionPass::out, false), "");
 }
 
 // The choice of a path.
@@ -256,6 +287,12 @@ TEST_F(CudnnOnACard, MatchesOurOwnPathOnViewsThatItMustCopy) {
       {random({2, 2, 48, 33}).slice(3, 1, 33), random({2, 2, 32, 48}).transpose(2, 3),
        random({1, 2, 48, 32}).expand({2, 2, 48, 32})},
       {});
+}
+
+// The op table and the tests of conv2d compare its values.
+TEST_F(CudnnOnACard, TakesConvolutions) {
+  for (const sg::DType dtype : {sg::float32, sg::bfloat16})
+    EXPECT_EQ(cudnn_objection(Gpu::of(sg::cuda::device()), convolution(dtype, 16, 32, 14, 3)), "");
 }
 
 TEST_F(CudnnOnACard, IsChosenAutomaticallyAndRepeatsBitForBit) {
