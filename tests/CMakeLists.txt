@@ -43,7 +43,7 @@ endforeach()
 
 if(SHARDGRAD_BUILD_PROGRAMS)
   shardgrad_test_folder(programs)
-  add_dependencies(test_programs train_gpt train_mlp train_transformer generate bench
+  add_dependencies(test_programs train_gpt train_mlp train_cnn train_transformer generate bench
     shardgrad_command)
   add_dependencies(test_distributed shardgrad_command)
   target_link_libraries(programs_tests PUBLIC ZLIB::ZLIB)

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <chrono>
 
+#include "models/cnn.h"
 #include "models/encoder.h"
 #include "models/gpt.h"
 #include "models/mlp.h"
@@ -87,6 +88,9 @@ void run(const Settings& settings, const sg::dist::ProcessGroup& world) {
   if (settings.workload == "mlp") {
     measure(distribute<Mlp>(layout, world, false), {{32}, Mlp::classes, 500, Mlp::features},
             settings, world);
+  } else if (settings.workload == "cnn") {
+    measure(distribute<Cnn>(layout, world), {{64}, Cnn::classes, 200, Cnn::features}, settings,
+            world);
   } else if (settings.workload == "gpt-tiny") {
     measure(distribute<Gpt>(layout, world, GptConfig{}), {{12, 64}, 256, 40}, settings, world);
   } else if (settings.workload == "transformer") {
@@ -110,7 +114,7 @@ int main(int argc, char** argv) {
       "Times a training step and prints a line of JSON.",
       "  bench gpt-tiny\n  mpirun -n 2 bench transformer --strategy fsdp --precision bf16\n");
   flags.choice("workload", settings.workload, "The model and its batch",
-               {"mlp", "gpt-tiny", "transformer", "gpt2"});
+               {"mlp", "cnn", "gpt-tiny", "transformer", "gpt2"});
   flags.integer("--batch", settings.batch, "Samples per rank; by default the workload's");
   flags.integer("--steps", settings.steps, "Timed steps; by default the workload's");
   flags.toggle("--compile", compile,

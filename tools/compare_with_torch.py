@@ -23,7 +23,7 @@ from typing import Any
 TOOLS = Path(__file__).resolve().parent
 PROGRAMS = TOOLS.parent / "build/bin"
 # Of the matrix products in a step.
-GFLOP = {"mlp": 0.039, "gpt-tiny": 3.9, "transformer": 152, "gpt2": 817}
+GFLOP = {"mlp": 0.039, "cnn": 0.41, "gpt-tiny": 3.9, "transformer": 152, "gpt2": 817}
 
 
 def torch_environment() -> dict[str, str]:

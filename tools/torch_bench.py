@@ -4,7 +4,8 @@
     torchrun --nproc-per-node 2 torch_bench.py transformer --strategy fsdp --threads 1
 
 A step is zero_grad, forward, loss, backward and the optimizer, on fresh random batches.
-The batch is per rank. PyTorch gets its fastest settings: fused Adam, fused attention.
+The batch is per rank. PyTorch gets its fastest settings: fused Adam, fused attention, and
+images with their channels last. Its BatchNorm does not communicate, where ours does.
 """
 
 import argparse
@@ -89,9 +90,20 @@ def mlp() -> nn.Module:
     )
 
 
+def cnn() -> nn.Module:
+    def block(in_channels: int, channels: int) -> nn.Module:
+        convolution = nn.Conv2d(in_channels, channels, 3, padding=1, bias=False)
+        return nn.Sequential(convolution, nn.MaxPool2d(2), nn.BatchNorm2d(channels), nn.ReLU())
+
+    layers = [nn.Unflatten(1, (1, 28, 28)), block(1, 16), block(16, 32), nn.Flatten()]
+    model = nn.Sequential(*layers, nn.Linear(32 * 7 * 7, 64), nn.ReLU(), nn.Linear(64, 10))
+    return model.to(memory_format=torch.channels_last)
+
+
 # name: (model, batch shape, classes, timed steps)
 WORKLOADS = {
     "mlp": (mlp, (32,), 10, 500),
+    "cnn": (cnn, (64,), 10, 200),
     "gpt-tiny": (lambda: Gpt(256, 128, 4, 4, 64), (12, 64), 256, 40),
     "transformer": (lambda: Encoder(10000, 512, 8, 6), (8, 128), 10000, 6),
     "gpt2": (lambda: Gpt(50257, 768, 12, 12, 1024), (1, 1024), 50257, 3),
@@ -146,9 +158,8 @@ def main() -> None:
     forward = torch.compile(loss_of) if args.compile else loss_of
     warmup, seconds = max(2, steps // 10), []
     for _ in range(warmup + (args.steps or steps)):
-        inputs = (
-            torch.randn(*shape, 784) if args.workload == "mlp" else torch.randint(classes, shape)
-        )
+        on_images = args.workload in ("mlp", "cnn")
+        inputs = torch.randn(*shape, 784) if on_images else torch.randint(classes, shape)
         inputs, targets = inputs.to(args.device), torch.randint(classes, shape).to(args.device)
         start = time.perf_counter()
         optimizer.zero_grad()
