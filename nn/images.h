@@ -1,5 +1,6 @@
 #pragma once
 
+#include <concepts>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -15,7 +16,7 @@ class Conv2d : public Module {
   Conv2d(std::int64_t in_channels, std::int64_t out_channels, const Dims& kernel_size,
          const Conv2dOptions& options = {}, bool bias = true);
   Conv2d(std::int64_t in_channels, std::int64_t out_channels, const Dims& kernel_size,
-         const Dims& stride, const Dims& padding = 0)
+         std::integral auto stride, const Dims& padding = 0)
       : Conv2d(in_channels, out_channels, kernel_size, Conv2dOptions{stride, padding}) {}
   Tensor forward(const Tensor& x) const { return conv2d(x, weight, bias, options_); }
   std::string extra_repr() const override;
@@ -30,7 +31,7 @@ class Conv2d : public Module {
 struct MaxPool2d : Module {
   explicit MaxPool2d(const Dims& kernel_size, const MaxPoolOptions& options = {})
       : kernel_size(kernel_size), options(options) {}
-  MaxPool2d(const Dims& kernel_size, const Dims& stride, const Dims& padding = 0)
+  MaxPool2d(const Dims& kernel_size, std::integral auto stride, const Dims& padding = 0)
       : MaxPool2d(kernel_size, MaxPoolOptions{stride, padding}) {}
   Tensor forward(const Tensor& x) const { return max_pool2d(x, kernel_size, options); }
   std::string extra_repr() const override {
@@ -43,7 +44,7 @@ struct MaxPool2d : Module {
 struct AvgPool2d : Module {
   explicit AvgPool2d(const Dims& kernel_size, const AvgPoolOptions& options = {})
       : kernel_size(kernel_size), options(options) {}
-  AvgPool2d(const Dims& kernel_size, const Dims& stride, const Dims& padding = 0)
+  AvgPool2d(const Dims& kernel_size, std::integral auto stride, const Dims& padding = 0)
       : AvgPool2d(kernel_size, AvgPoolOptions{stride, padding}) {}
   Tensor forward(const Tensor& x) const { return avg_pool2d(x, kernel_size, options); }
   std::string extra_repr() const override {
