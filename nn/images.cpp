@@ -23,8 +23,8 @@ Shape filters_shape(std::int64_t in_channels, std::int64_t out_channels, const S
 }
 
 void check_channels(const char* layer, const Tensor& x, std::int64_t channels) {
-  detail::check(x.dim() >= 2 && x.size(1) == channels, "{}: needs [batch, {}, ...], got {}", layer,
-                channels, x.shape());
+  detail::check(x.dim() >= 2 && x.full_shape()[1] == channels, "{}: needs [batch, {}, ...], got {}",
+                layer, channels, x.full_shape());
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include "shardgrad/autograd/ops/indexing.h"
 #include "shardgrad/autograd/ops/normalization.h"
 #include "shardgrad/autograd/ops/support.h"
+#include "shardgrad/autograd/split.h"
 #include "shardgrad/core/random.h"
 
 namespace shardgrad {
@@ -60,10 +61,35 @@ void move_towards(const Tensor& running, const Tensor& value, double momentum) {
   running.copy_(running.to(value.dtype()) * (1 - momentum) + value * momentum);
 }
 
+void batch_norm_backward(const ChannelSteps& steps, bool training, autograd::Backward& back) {
+  const Array& centred = array_of(back.saved(0));
+  const Tensor& normaliser = back.saved(1);
+  const Tensor& scale = back.saved(2);
+  const Array grad = steps.view(back.grad());
+  const Array work(steps.shape, steps.wide, steps.device);  // it ends as the gradient of x
+  kernels::map(kernels::functor::Mul{}, {grad, centred}, work);
+  const Tensor weight_grad = steps.sum(work) * normaliser;
+  const Tensor bias_grad = steps.sum(grad);
+  if (back.needs_grad(0) && training) {
+    // x also moves the mean and the variance, and through them every rank's outputs.
+    const Tensor pull = steps.over_batch(stack({bias_grad, weight_grad})) * -scale / back.saved(3);
+    kernels::map(kernels::functor::AddProduct{},
+                 {steps.spread(pull[0]), centred, steps.spread(pull[1] * normaliser)}, work);
+    kernels::map(kernels::functor::AddProduct{}, {work, grad, steps.spread(scale)}, work);
+  } else if (back.needs_grad(0)) {
+    kernels::map(kernels::functor::Mul{}, {grad, steps.spread(scale)}, work);
+  }
+  back.add_grad(0, wrap(work.view(back.grad().shape())));
+  back.add_grad(1, weight_grad);
+  back.add_grad(2, bias_grad);
+}
+
 }  // namespace
 
 Tensor ops::group_norm(const Tensor& x, std::int64_t num_groups, const Tensor& weight,
                        const Tensor& bias, double eps) {
+  if (is_split(x) || is_split(weight) || is_split(bias))
+    return group_norm(make_whole(x), num_groups, make_whole(weight), make_whole(bias), eps);
   const Shape shape = by_channel("group_norm", x, {weight, bias});
   check(num_groups > 0 && shape[1] % num_groups == 0,
         "group_norm: {} groups do not divide the channels of {}", num_groups, x.shape());
@@ -78,7 +104,10 @@ Tensor ops::group_norm(const Tensor& x, std::int64_t num_groups, const Tensor& w
 Tensor ops::batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& running_var,
                        const Tensor& weight, const Tensor& bias, bool training, double momentum,
                        double eps, const RankSum& sum_over_ranks) {
-  namespace functor = kernels::functor;
+  if (is_split(x) || is_split(weight) || is_split(bias)) {
+    return batch_norm(make_whole(x), running_mean, running_var, make_whole(weight),
+                      make_whole(bias), training, momentum, eps, sum_over_ranks);
+  }
   const Shape shape = by_channel("batch_norm", x, {running_mean, running_var, weight, bias});
   check(running_mean.defined() == running_var.defined() && (training || running_mean.defined()),
         "batch_norm: needs both running statistics, or in training neither");
@@ -88,7 +117,7 @@ Tensor ops::batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor
   const ChannelSteps steps{shape, compute_type(x.dtype()), x.device(), sum_over_ranks,
                            training && position && position->filler};
 
-  autograd::Op op("batch_norm", {x, weight, bias, running_mean, running_var});
+  PureOp op("batch_norm", {x, weight, bias, running_mean, running_var});
   const Array values = steps.view(x);
   Tensor mean = steps.vector(running_mean, 0);
   Tensor variance = steps.vector(running_var, 1);
@@ -107,7 +136,7 @@ Tensor ops::batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor
     mean = totals[0] / count;
   }
   const Array centred(shape, steps.wide, x.device());
-  kernels::map(functor::Sub{}, {values, steps.spread(mean)}, centred);
+  kernels::map(kernels::functor::Sub{}, {values, steps.spread(mean)}, centred);
   if (training) {
     // A second sum over the ranks: E[x²] - E[x]² would cancel when the mean is large.
     const Tensor squares = steps.over_batch(steps.sum(array_of(wrap(centred) * wrap(centred))));
@@ -122,35 +151,13 @@ Tensor ops::batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor
       steps.filler || empty_batch ? zeros_like(variance) : rsqrt(variance + eps);
   const Tensor scale = normaliser * steps.vector(weight, 1);
   const Array out(x.shape(), x.dtype(), x.device());
-  kernels::map(functor::AddProduct{},
+  kernels::map(kernels::functor::AddProduct{},
                {steps.spread(steps.vector(bias, 0)), centred, steps.spread(scale)},
                out.view(shape));
   op.save({wrap(centred), normaliser, scale, count});
 
-  return op.finish(wrap(out), [steps, training, whole = x.shape()](autograd::Backward& back) {
-    const Array& centred = array_of(back.saved(0));
-    const Tensor& normaliser = back.saved(1);
-    const Tensor& scale = back.saved(2);
-    const Array grad = steps.view(back.grad());
-    const Array x_grad(whole, steps.wide, steps.device);
-    const Array work = x_grad.view(steps.shape);
-    kernels::map(functor::Mul{}, {grad, centred}, work);
-    const Tensor weight_grad = steps.sum(work) * normaliser;
-    const Tensor bias_grad = steps.sum(grad);
-    back.add_grad(1, weight_grad);
-    back.add_grad(2, bias_grad);
-    if (!back.needs_grad(0)) return;
-    if (training) {
-      // x also moves the mean and the variance, and through them every rank's outputs.
-      const Tensor pull =
-          steps.over_batch(stack({bias_grad, weight_grad})) * -scale / back.saved(3);
-      kernels::map(functor::AddProduct{},
-                   {steps.spread(pull[0]), centred, steps.spread(pull[1] * normaliser)}, work);
-      kernels::map(functor::AddProduct{}, {work, grad, steps.spread(scale)}, work);
-    } else {
-      kernels::map(functor::Mul{}, {grad, steps.spread(scale)}, work);
-    }
-    back.add_grad(0, wrap(x_grad));
+  return op.finish(wrap(out), [steps, training](autograd::Backward& back) {
+    batch_norm_backward(steps, training, back);
   });
 }
 

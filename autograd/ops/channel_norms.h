@@ -6,7 +6,7 @@
 #include "shardgrad/autograd/tensor.h"
 
 // Norms of [batch, channels, ...]. The weight and the bias are optional, and like the running
-// statistics have one value for each channel.
+// statistics have one value for each channel. A split input is gathered first.
 namespace shardgrad {
 
 /// Returns the sum of a tensor over the ranks that share a batch.

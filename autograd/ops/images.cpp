@@ -7,6 +7,7 @@
 #include "shardgrad/autograd/ops/indexing.h"
 #include "shardgrad/autograd/ops/products.h"
 #include "shardgrad/autograd/ops/support.h"
+#include "shardgrad/autograd/split.h"
 
 namespace shardgrad {
 
@@ -72,7 +73,7 @@ Tensor vendors_convolution(const kernels::ConvolutionProblem& problem, const Ten
   const auto operand = [dtype = problem.dtype](const Tensor& tensor) {
     return kernels::contiguous(kernels::cast(optional_array(tensor), dtype));
   };
-  autograd::Op op("conv2d", {x, weight, bias});
+  PureOp op("conv2d", {x, weight, bias});
   const Array images = operand(x);
   const Array out(problem.out_shape(), problem.dtype, x.device());
   kernels::launch(x.device(), kernels::Convolution{problem, ConvolutionPass::out, images,
@@ -122,7 +123,7 @@ Tensor pool(const char* name, const Tensor& x, const Windows& windows, bool larg
   Shape shape = x.shape();
   shape[-2] = windows.rows.outputs;
   shape[-1] = windows.columns.outputs;
-  autograd::Op op(name, {x});
+  PureOp op(name, {x});
   const Array out(shape, largest ? x.dtype() : compute_type(x.dtype()), x.device());
   const Array places = largest ? as_rows(Array(shape, int32, x.device()), 2) : Array();
   kernels::launch(x.device(),
@@ -142,6 +143,8 @@ Tensor pool(const char* name, const Tensor& x, const Windows& windows, bool larg
 
 Tensor ops::conv2d(const Tensor& x, const Tensor& weight, const Tensor& bias,
                    const Conv2dOptions& options) {
+  if (is_split(x) || is_split(weight) || is_split(bias))
+    return conv2d(make_whole(x), make_whole(weight), make_whole(bias), options);
   check_images("conv2d", x);
   check(weight.dim() == 4,
         "conv2d: the weight must be [output channels, input channels / groups, height, width], got "
@@ -211,10 +214,12 @@ Tensor composite::conv2d(const Tensor& x, const Tensor& weight, const Tensor& bi
 }
 
 Tensor ops::max_pool2d(const Tensor& x, const Dims& kernel_size, const MaxPoolOptions& options) {
+  if (is_split(x)) return max_pool2d(make_whole(x), kernel_size, options);
   return pool("max_pool2d", x, pooling_windows("max_pool2d", x, kernel_size, options), true);
 }
 
 Tensor ops::avg_pool2d(const Tensor& x, const Dims& kernel_size, const AvgPoolOptions& options) {
+  if (is_split(x)) return avg_pool2d(make_whole(x), kernel_size, options);
   const char* name = "avg_pool2d";
   check(options.divisor_override != 0, "avg_pool2d: the divisor cannot be 0");
   Windows windows = pooling_windows(name, x, kernel_size,
@@ -230,6 +235,7 @@ Tensor ops::avg_pool2d(const Tensor& x, const Dims& kernel_size, const AvgPoolOp
 }
 
 Tensor ops::adaptive_avg_pool2d(const Tensor& x, const Dims& output_size) {
+  if (is_split(x)) return adaptive_avg_pool2d(make_whole(x), output_size);
   check_images("adaptive_avg_pool2d", x);
   const Shape outputs = pair_of("adaptive_avg_pool2d", "output size", output_size, 1);
   // The mean over a rectangle is the mean over its rows of the means over its columns.

@@ -6,7 +6,8 @@
 #include "shardgrad/autograd/tensor.h"
 
 // Ops that slide a window over images, [batch, channels, height, width] or one without the batch.
-// A size, stride, padding or dilation is one number, or `{height, width}`.
+// A size, stride, padding or dilation is one number, or `{height, width}`. An input that
+// tensor parallelism has split is gathered first.
 namespace shardgrad {
 
 struct Conv2dOptions {
@@ -54,7 +55,8 @@ using namespace ops;
 
 namespace composite {
 
-/// For a batch, as one matrix product. `conv2d` uses it for what oneDNN and cuDNN cannot do.
+/// For a batch that is not split, as one matrix product. `conv2d` uses it for what oneDNN and cuDNN
+/// cannot do.
 Tensor conv2d(const Tensor& x, const Tensor& weight, const Tensor& bias = {},
               const Conv2dOptions& options = {});
 

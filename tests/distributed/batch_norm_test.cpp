@@ -24,8 +24,8 @@ struct Net : sg::nn::Module {
   sg::nn::Handle<sg::nn::Sequential> layers = add<sg::nn::Sequential>(
       "layers", sg::nn::make<sg::nn::Conv2d>(2, 4, 3, 1, 1), sg::nn::make<sg::nn::BatchNorm2d>(4),
       sg::nn::make<sg::nn::Tanh>(), sg::nn::make<sg::nn::AvgPool2d>(2),
-      sg::nn::make<sg::nn::Flatten>(), sg::nn::make<sg::nn::Linear>(16, 5),
-      sg::nn::make<sg::nn::BatchNorm1d>(5, 0.1), sg::nn::make<sg::nn::Tanh>(),
+      sg::nn::make<sg::nn::Flatten>(), sg::nn::make<sg::nn::Linear>(16, 6),
+      sg::nn::make<sg::nn::BatchNorm1d>(6, 0.1), sg::nn::make<sg::nn::Tanh>(),
       sg::nn::make<Centre>());
 };
 
@@ -53,6 +53,7 @@ struct Training {
   bool recompute = false;
   std::int64_t microbatches = 1;
   std::int64_t samples = 12;  // batches of 5, 5 and 2: unequal shares, and then empty ones
+  bool shares_data = true;
 };
 
 /// Every rank's weights and buffers after an epoch.
@@ -64,7 +65,8 @@ std::vector<sg::StateDict> trained(const Training& run) {
     model->recompute = run.recompute;
     sg::optim::SGD optimizer(model.parameters(), {.lr = 0.1});
     const sg::dist::Dataset data(images(run.samples), sg::arange(run.samples) / 3);
-    for (const sg::dist::Batch& batch : sg::dist::DataLoader(data, world, {.global_batch = 5})) {
+    const ProcessGroup readers = run.shares_data ? world : world.split(world.rank());
+    for (const sg::dist::Batch& batch : sg::dist::DataLoader(data, readers, {.global_batch = 5})) {
       optimizer.zero_grad();
       for (std::int64_t part = 0; part < run.microbatches; ++part) {
         const auto [inputs, targets, weight] = batch.microbatch(part, run.microbatches);
@@ -94,6 +96,14 @@ TEST(SharedBatchNorm, IsOneRanksUnderEverySharding) {
   for (const auto strategy : {zero1, zero2, full})
     expect_one_ranks_result({3, with_fsdp({.sharding_strategy = strategy}), strategy == full});
   expect_one_ranks_result({4, with_fsdp({.shard_size = 2})});
+}
+
+TEST(SharedBatchNorm, IsOneRanksOnFeaturesThatTensorParallelismHasSplit) {
+  const Wrap split = [](sg::nn::Handle<Net> net, const ProcessGroup& group) {
+    sg::dist::parallelize(*net, group, {{"layers.5", sg::dist::TensorSplit::columns}});
+    return unwrapped(std::move(net), group);
+  };
+  expect_one_ranks_result({.ranks = 2, .wrap = split, .shares_data = false});
 }
 
 TEST(SharedBatchNorm, IsNearOneRanksInMixedPrecision) {
