@@ -265,6 +265,23 @@ TEST(SplitBlocks, LeaveHandWrittenCollectivesTheirResults) {
                      [](const UserBlock& m) { m.group.all_reduce(m.scale.grad()); });
 }
 
+TEST(SplitBlocks, StaySplitFromOneShardedUnitToTheNext) {
+  const auto train_layers = [](const ProcessGroup& world, int parts) {
+    const dist::Mesh mesh(world, {{"dp", -1}, {"tp", parts}});
+    sg::manual_seed(5);
+    const auto layers = nn::make<nn::Sequential>(
+        nn::make<nn::Linear>(width, hidden), nn::make<nn::LayerNorm>(hidden),
+        nn::make<nn::Softmax>(-1), nn::make<nn::Linear>(hidden, width));
+    dist::parallelize(*layers, mesh["tp"], {{"0", columns}, {"3", rows}});
+    const dist::FSDP model(layers, mesh["dp"]);
+    sg::sin(model(input_of(0, width))).sum().backward();
+    return after_a_step(*model);
+  };
+  sg::StateDict expected;
+  on_ranks(1, [&](ProcessGroup& world) { expected = train_layers(world, 1); });
+  on_ranks(4, [&](ProcessGroup& world) { expect_same_state(train_layers(world, 2), expected); });
+}
+
 TEST(SplitBlocks, SendOneSumEachWayForEachLayerThatNeedsOne) {
   on_ranks(2, [](ProcessGroup& world) {
     const auto block = nn::make<UserBlock>(BLOCK(return attention(m, x, m.key(x), fused)), world);
