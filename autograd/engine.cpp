@@ -48,8 +48,7 @@ class Pass {
 
   Tensor captured(const Edge& edge) {
     if (!states_.contains(edge.node.get())) return {};
-    Tensor grad = wrap(pending(edge).sum);
-    return edge.node->leaf ? grad : with_tag(grad, port_of(edge), state(edge));
+    return with_tag(wrap(pending(edge).sum), port_of(edge), state(edge));
   }
   void at_end(std::function<void()> callback) { callbacks_.push_back(std::move(callback)); }
   bool needs(const Edge& edge) { return edge.node && state(edge).needed; }
@@ -84,11 +83,9 @@ class Pass {
     kernels::write(grad, sink(edge));
   }
 
-  /// The same for a gradient that may be split, or summed over ranks already.
-  void add_tagged(const Edge& edge, const Tensor& grad) {
-    const Tag* tag = impl_of(grad).tag.get();
-    const bool summed = tag != nullptr && !is_split(grad) && !tag->term.defined();
-    const Scoped scope(summed_over_, summed ? tag->group : summed_over_);
+  /// The same for a gradient that has been summed over ranks, as its tag says.
+  void add_summed(const Edge& edge, const Tensor& grad) {
+    const Scoped scope(summed_over_, impl_of(grad).tag->group);
     add(edge, held_array(grad));
   }
 
@@ -233,7 +230,7 @@ class Pass {
     for (std::size_t output = 0; output < own.grads.size(); ++output) {
       Array& sum = own.grads[output].sum;
       const Port& port = node.outputs[output];
-      run_hooks(port, own, sum);
+      if (!port.hooks.empty()) run_hooks(port, own, sum);
       Array grad = own.wanted ? sum : std::exchange(sum, {});
       backward.grads_.push_back(node.pure ? wrap(std::move(grad))
                                           : with_tag(wrap(writable(std::move(grad))), port, own));
@@ -245,10 +242,12 @@ class Pass {
           "pass retain_graph to run it again",
           node.name);
     const TraceScope span(node.name, "backward");
+    backward.saved_.reserve(node.saved.size());
     for (const Saved& saved : node.saved) backward.saved_.push_back(saved.unpack(node.name));
     RunningOp running{node.name};
     const Scoped inside(modes().op, &running);
-    const Scoped passed_on(summed_over_, node.pure ? own.summed_over : nullptr);
+    const Scoped passed_on(summed_over_,
+                           node.pure && !node.backward_sums_over ? own.summed_over : nullptr);
     if (options_.retain_graph || node.saved.empty()) {
       node.backward(backward);
     } else {
@@ -332,7 +331,7 @@ void Backward::add_grad(std::size_t input, Tensor grad) {
   check(detail::broadcasts_to(shape, grad.shape()),
         "{}: backward gave shape {} for input {} of shape {}", node_.name, grad.shape(), input,
         shape);
-  if (detail::tagged(grad)) return pass_.add_tagged(node_.inputs[input], grad);
+  if (detail::tagged(grad)) return pass_.add_summed(node_.inputs[input], grad);
   detail::Array array = detail::array_of(grad);
   if (!node_.pure && detail::Access::pointer(grad).use_count() > 1)
     lent_.emplace_back(grad, array.storage().version());
@@ -351,7 +350,9 @@ std::vector<Tensor> grad(const std::vector<Tensor>& outputs, const std::vector<T
   pass.run(options.grad_outputs);
   std::vector<Tensor> grads;
   for (const Tensor& input : inputs) {
-    grads.push_back(pass.captured(detail::impl_of(input).origin));
+    const Tensor found = pass.captured(detail::impl_of(input).origin);
+    // As in `Tensor::grad`, a parameter's gradient is an ordinary tensor with this rank's part.
+    grads.push_back(detail::impl_of(input).placement ? own_part(found) : found);
     check(grads.back().defined() || options.allow_unused,
           "grad: the outputs do not depend on input {}; pass allow_unused to accept that",
           grads.size() - 1);

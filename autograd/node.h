@@ -66,8 +66,8 @@ struct Node {
   std::unique_ptr<Leaf> leaf;
   /// Its backward never writes to a gradient, and computes on this rank's parts of split ones.
   bool pure = false;
-  /// Set for a collective that the program called: the ranks over which its backward sums.
-  std::unique_ptr<std::vector<int>> sums_by_hand;
+  /// Set for a collective: the ranks over which its backward sums the gradient, which may be none.
+  std::unique_ptr<std::vector<int>> backward_sums_over;
   /// Set for a leaf whose latest gradient the library has summed over these ranks.
   std::shared_ptr<ShardGroup> summed_over;
 };

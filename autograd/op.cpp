@@ -50,13 +50,16 @@ Source joined(Source a, Source b) {
 
 Op::Op(std::string_view name, std::span<const Tensor> inputs)
     : name_(name), outer_(detail::modes()) {
-  std::optional<Device> device;
+  const detail::TensorImpl* first = nullptr;
+  bool any_needs_grad = false;
   for (const Tensor& input : inputs) {
     if (!input.defined()) continue;
     const detail::TensorImpl& impl = impl_of(input);
-    if (!device) device = input.device();
-    check(input.device() == *device, "{}: tensors are on different devices: {} and {}", name_,
-          *device, input.device());
+    if (first == nullptr) first = &impl;
+    if (impl.array.device() != first->array.device())
+      detail::fail("{}: tensors are on different devices: {} and {}", name_, first->array.device(),
+                   impl.array.device());
+    any_needs_grad = any_needs_grad || impl.requires_grad;
     check(!outer_.grad || !impl.base || impl.base->rewrites == impl.rewrites,
           "{}: an input is a view of a tensor that a differentiable in-place op has changed since; "
           "take the view again",
@@ -64,13 +67,13 @@ Op::Op(std::string_view name, std::span<const Tensor> inputs)
     source_ = joined(source_, source_of(impl));
     if (source_ == Source::drawn) drawn_elements_ = input.numel();
     if (impl.tag) {
-      detail::split::with_tag(input, impl.tag);  // a leaf's port may be younger than its tag
+      detail::split::with_tag(input, impl.tag);  // `requires_grad_` may have made the port since
       if (impl.tag->term.defined()) terms_.emplace_back(&input - inputs.data(), impl.tag->term);
     }
     // A mask's infinities are deliberate, and so is passing them on.
     if (outer_.anomaly && find_anomaly(impl.array) == Anomaly::infinity) infinity_allowed_ = true;
   }
-  if (outer_.grad && std::ranges::any_of(inputs, &Tensor::requires_grad)) {
+  if (outer_.grad && any_needs_grad) {
     node_ = std::make_shared<detail::Node>(name_);
     node_->inputs.reserve(inputs.size());
     for (const Tensor& input : inputs) {
@@ -90,6 +93,7 @@ bool Op::needs_grad(std::size_t input) const {
 
 void Op::save(std::initializer_list<Tensor> tensors) {
   if (!node_) return;
+  node_->saved.reserve(node_->saved.size() + tensors.size());
   for (const Tensor& tensor : tensors) node_->saved.emplace_back(tensor, outer_.pack);
 }
 
@@ -125,7 +129,7 @@ void Op::attach(std::span<Tensor> outputs, BackwardFunction backward) {
     node_->outputs.emplace_back(impl.array);
     if (impl.tag) adopt_tag(output);
   }
-  // Such an op's backward gives the gradients of the terms, and not of what they combine to.
+  // An op that has called a collective on its inputs' terms gives their gradients in backward.
   if (!node_ || !running_.combines_by_hand) return;
   for (const auto& [input, term] : terms_) {
     if (term.requires_grad()) node_->inputs[input] = impl_of(term).origin;

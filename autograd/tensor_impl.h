@@ -11,6 +11,8 @@
 namespace shardgrad::detail {
 
 struct TensorImpl {
+  explicit TensorImpl(Array&& elements) : array(std::move(elements)) {}
+
   Array array;
   Edge origin;
   bool requires_grad = false;
@@ -83,8 +85,7 @@ inline const Array& optional_array(const Tensor& tensor) {
 inline Tensor wrap(Array array) {
   Tensor tensor;
   if (!array.defined()) return tensor;
-  Access::pointer(tensor) = std::make_shared<TensorImpl>();
-  Access::pointer(tensor)->array = std::move(array);
+  Access::pointer(tensor) = std::make_shared<TensorImpl>(std::move(array));
   return tensor;
 }
 

@@ -54,11 +54,12 @@ Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, cons
   const DType wide = promote_types(query.dtype(), float32);
   const auto per_query_head = [&](const Tensor& shared) {
     if (!options.enable_gqa || query.dim() < 3 || shared.dim() < 3) return shared.to(wide);
-    const Tensor heads = arange(shared.size(-3), {.device = shared.device()}).unsqueeze(1);
-    return index_select(shared.to(wide), -3,
-                        heads.expand({-1, query.size(-3) / shared.size(-3)}).flatten());
+    const Tensor heads = arange(shared.full_shape()[-3], {.device = shared.device()}).unsqueeze(1);
+    return index_select(
+        shared.to(wide), -3,
+        heads.expand({-1, query.full_shape()[-3] / shared.full_shape()[-3]}).flatten());
   };
-  const double scale = options.scale.value_or(1 / std::sqrt(query.size(-1)));
+  const double scale = options.scale.value_or(1 / std::sqrt(query.full_shape()[-1]));
   Tensor scores = matmul(query.to(wide) * scale, per_query_head(key).transpose(-2, -1));
 
   if (const Tensor& mask = options.attn_mask; mask.defined()) {
@@ -66,8 +67,8 @@ Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, cons
         mask.dtype() == boolean ? masked_fill(scores, ~mask, -INFINITY) : scores + mask.to(wide);
   }
   if (options.is_causal) {
-    const Tensor all_pairs =
-        ones({query.size(-2), key.size(-2)}, {.dtype = boolean, .device = query.device()});
+    const Tensor all_pairs = ones({query.full_shape()[-2], key.full_shape()[-2]},
+                                  {.dtype = boolean, .device = query.device()});
     scores = masked_fill(scores, triu(all_pairs, 1), -INFINITY);
   }
   const Tensor blind = all(scores == -INFINITY, -1, true);

@@ -118,16 +118,17 @@ Tensor compare(const char* name, functor::Any function, const Operand& a, const 
   return op.finish(compute(name, function, boolean, rounded(a), rounded(b)), [](Backward&) {});
 }
 
-/// A weight under a mask of its own shape is still the same for all samples. With one row, the mask
-/// could be a batch of one sample.
+/// Tells dropout that a weight under a mask of its own shape is still the same for all samples. A
+/// tensor of one row is left out, since it could be a batch of one sample and not a mask.
 Tensor maybe_masked_weight(Tensor result, const Operand& a, const Operand& b) {
-  if (impl_of(result).source != Source::other || result.dim() != 2 || result.size(0) == 1)
-    return result;
-  for (const Tensor* x : {&a.tensor(), &b.tensor()}) {
-    if (x->defined() && source_of(impl_of(*x)) == Source::parameters &&
-        x->shape() == result.shape())
-      impl_of(result).source = Source::parameters;
-  }
+  TensorImpl& impl = impl_of(result);
+  const Shape& shape = impl.array.shape();
+  const auto is_weight = [&](const Tensor& x) {
+    return x.defined() && source_of(impl_of(x)) == Source::parameters && x.shape() == shape;
+  };
+  if (impl.source == Source::other && shape.size() == 2 &&
+      (is_weight(a.tensor()) || is_weight(b.tensor())) && shape[0] > 1)
+    impl.source = Source::parameters;
   return result;
 }
 

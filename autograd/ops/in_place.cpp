@@ -59,6 +59,7 @@ const Tensor& become(const char* op, const Tensor& self, const Tensor& result) {
     converted = fitted(op, self, converted);
     if (!is_split(self) && !(self.requires_grad() && self.is_leaf()))
       impl.tag = impl_of(converted).tag;
+    if (impl.base && !impl.base->placement) split::share_split(self, *impl.base);
   }
   kernels::copy(held_array(converted), held_array(self));
   if (impl_of(converted).source == Source::samples) impl.source = Source::samples;
@@ -91,7 +92,7 @@ const Tensor& update(const char* op, const Tensor& self, const Operand& other, D
 /// `source` in the shape of `self`, whose old values get a gradient of 0.
 Tensor replacement(const Operand& self, const Operand& source) {
   if (tagged(self.tensor(), source.tensor()))
-    return split::elementwise("copy_", self, source, replacement, split::Terms::added);
+    return split::elementwise("copy_", self, source, replacement, split::Terms::copied);
   PureOp op("copy_", {self.tensor(), source.tensor()});
   const Shape shape = broadcast_shapes("copy_", self.tensor().shape(), source.tensor().shape());
   return op.finish(source.tensor().expand(shape).clone(), [](autograd::Backward& back) {

@@ -107,8 +107,9 @@ Tensor select_from_parts(const Tensor& x, std::int64_t dim, const Tensor& index)
   // That is how grouped attention repeats its key heads, and the same in any rank's numbering.
   if (const Tag* tag = split::of(x);
       split::is_along(x, dim) && tag->cut.is_even(tag->group->size())) {
-    const std::int64_t times =
-        std::max(repetitions(index, x.size(dim)), repetitions(index, tag->cut.size()));
+    std::int64_t times = repetitions(index, tag->cut.size());
+    // Each of a part's places once could as well be the first places of the whole.
+    if (times == 0 && index.numel() > x.size(dim)) times = repetitions(index, x.size(dim));
     if (times > 0) {
       Shape copies = x.shape();
       copies.insert(dim + 1, times);

@@ -67,16 +67,6 @@ Tensor copied(const char* name, const Tensor& x, DType dtype, Device device) {
   return op.finish(wrap(out), [](Backward& back) { back.add_grad(0, back.grad()); });
 }
 
-/// For an op that makes `count` views of a tensor with a tag, and leaves a split dimension alone.
-template <class Views>
-std::vector<Tensor> views_of_parts(const char* name, const Tensor& x, const Shape& fates,
-                                   const Views& make) {
-  const split::Local own(name, {{x, fates}});
-  std::vector<Tensor> views = make(own[0]);
-  for (Tensor& view : views) view = own.result(view);
-  return views;
-}
-
 /// Every `step`th position of the split dimension, which is every such one of each rank's part.
 Tensor alternate_parts(const Tensor& x, std::int64_t start, std::int64_t end, std::int64_t step) {
   const Tag& tag = *split::of(x);
@@ -256,8 +246,8 @@ std::vector<Tensor> Tensor::split_with_sizes(const std::vector<std::int64_t>& si
   dim = wrap_dim("split", dim, this->dim());
   if (split::is_along(*this, dim)) return split::strips("split", *this, sizes);
   if (tagged(*this))
-    return views_of_parts("split", *this, split::kept(*this),
-                          [&](const Tensor& own) { return own.split_with_sizes(sizes, dim); });
+    return split::moved_apart("split", *this, split::kept(*this),
+                              [&](const Tensor& own) { return own.split_with_sizes(sizes, dim); });
   std::vector<std::int64_t> starts{0};
   for (const std::int64_t length : sizes) {
     check(length >= 0 && length <= size(dim), "split: a part of size {} does not fit in {}", length,
@@ -297,8 +287,8 @@ std::vector<Tensor> Tensor::chunk(std::int64_t chunks, std::int64_t dim) const {
 std::vector<Tensor> Tensor::unbind(std::int64_t dim) const {
   dim = wrap_dim("unbind", dim, this->dim());
   if (tagged(*this))
-    return views_of_parts("unbind", *this, split::without(*this, dim, split::indexed),
-                          [&](const Tensor& own) { return own.unbind(dim); });
+    return split::moved_apart("unbind", *this, split::without(*this, dim, split::indexed),
+                              [&](const Tensor& own) { return own.unbind(dim); });
   return parts("unbind", *this, size(dim), true, [=](const Array& array, std::size_t i) {
     return array.select(dim, static_cast<std::int64_t>(i));
   });

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "shardgrad/autograd/ops/elementwise.h"
+#include "shardgrad/autograd/ops/reductions.h"
 
 namespace shardgrad::detail::split {
 namespace {
@@ -11,8 +12,8 @@ namespace {
 std::vector<Tensor> terms_of(const std::vector<Input>& inputs, Terms terms, Group& group) {
   if (terms == Terms::dropped) return {};
   std::vector<Tensor> found;
+  if (std::ranges::any_of(inputs, is_split, &Input::tensor)) return {};
   for (const auto& [x, fates] : inputs) {
-    if (is_split(x)) return {};
     if (tagged(x)) {
       const Tag& tag = *impl_of(x).tag;
       if (group && group != tag.group) return {};
@@ -20,11 +21,50 @@ std::vector<Tensor> terms_of(const std::vector<Input>& inputs, Terms terms, Grou
       found.push_back(tag.term.defined() ? tag.term : untagged(x) / group->size());
       continue;
     }
-    if (x.defined() && (x.requires_grad() || x.numel() != 1)) return {};
-    if (x.defined() && terms == Terms::added && x.item() != 0) return {};
+    if (x.defined() && terms != Terms::copied) {
+      if (x.requires_grad()) return {};
+      if (terms == Terms::scaled ? x.numel() != 1 : any(x).item<bool>()) return {};
+    }
     found.push_back(x);
   }
   return found;
+}
+
+/// With one head on each rank, `h.view({-1, head_size})` looks like a part's features in rows. If a
+/// parameter of that size comes to meet it, the rows are heads.
+Tensor as_meant(const Input& input, const std::vector<Input>& inputs) {
+  const Tensor& x = input.tensor;
+  if (!is_along(x, -1) || x.dim() < 2 || !of(x)->before_reshape || x.size(-1) == 1) return x;
+  const Tag& tag = *of(x);
+  const int ranks = tag.group->size();
+  const bool merged_rows = tag.before_reshape->first.size() >= x.dim() &&
+                           tag.cut == Cut::evenly(x.size(-1) * ranks, ranks);
+  const auto is_gain = [&](const Input& other) {
+    return other.tensor.defined() && !tagged(other.tensor) &&
+           other.tensor.shape() == Shape{x.size(-1)} && other.fates[0] == input.fates[-1] &&
+           source_of(impl_of(other.tensor)) == Source::parameters;
+  };
+  if (!merged_rows || std::ranges::none_of(inputs, is_gain)) return x;
+  Tag heads = tag;
+  heads.dim = x.dim() - 2;
+  heads.cut = Cut::evenly(ranks, ranks, x.size(-2));
+  return with_tag(untagged(x).view(x.shape()), std::make_shared<Tag>(std::move(heads)));
+}
+
+/// Throws unless `x`, which was not split like `part`, is fit to stand beside it along `dim`.
+void check_beside(std::string_view op, const Tensor& x, std::int64_t dim, const Tensor& part) {
+  const std::int64_t size = whole_shape(x)[dim];
+  if (size == of(part)->cut.size()) return;
+  if (is_split(x) && size != 1)
+    refuse(op, x,
+           fmt::format("match it with a tensor whose split dimension has size {}",
+                       of(part)->cut.size()));
+  const bool has_parts_size =
+      size == part.size(of(part)->dim) && (size > 1 || x.shape() == part.shape());
+  check(source_of(impl_of(x)) != Source::drawn || !has_parts_size,
+        "{}: random numbers of shape {} meet a split tensor, and would be the same on every rank; "
+        "draw them with rand_like or randn_like, or in the tensor's full_shape()",
+        op, x.shape());
 }
 
 }  // namespace
@@ -46,13 +86,16 @@ Shape without(const Tensor& x, std::int64_t dim, std::int64_t fate) {
 
 Local::Local(std::string_view op, const std::vector<Input>& inputs, Sum sum) : sum_(sum) {
   std::vector<bool> is_part;
-  for (const auto& [x, fates] : inputs) {
+  Tensor deciding;
+  for (const Input& input : inputs) {
+    const Tensor x = as_meant(input, inputs);
     const Tag* tag = of(x);
-    const std::int64_t fate = tag != nullptr ? fates[tag->dim] : mixed;
+    const std::int64_t fate = tag != nullptr ? input.fates[tag->dim] : mixed;
     if (fate == indexed) refuse(op, x, "pick positions of a split dimension");
     // A dimension of size 1 may be broadcast, and then every rank needs it.
     const bool can_stay = fate != mixed && (tag->cut.size() != 1 || inputs.size() == 1);
     if (can_stay && !tag_) {
+      deciding = x;
       tag_ = impl_of(x).tag;
       fate_ = fate;
     }
@@ -64,7 +107,8 @@ Local::Local(std::string_view op, const std::vector<Input>& inputs, Sum sum) : s
     if (is_part[i] || !parts_[i].defined()) continue;
     const Shape& fates = inputs[i].fates;
     const std::int64_t dim = std::ranges::find(fates, fate_) - fates.begin();
-    parts_[i] = dim < fates.size() ? part_beside(op, parts_[i], dim, *tag_, sum)
+    if (dim < fates.size()) check_beside(op, inputs[i].tensor, dim, deciding);
+    parts_[i] = dim < fates.size() ? part_beside(parts_[i], dim, *tag_, sum)
                                    : enter(parts_[i], tag_->group, sum);
   }
 }
@@ -91,6 +135,18 @@ Tensor apply(std::string_view op, const std::vector<Input>& inputs, Terms terms,
 
 Tensor moved(std::string_view op, const Tensor& x, const Shape& fates, const Unary& compute) {
   return apply(op, {{x, fates}}, Terms::added, [&](const auto& own) { return compute(own[0]); });
+}
+
+std::vector<Tensor> moved_apart(std::string_view op, const Tensor& x, const Shape& fates,
+                                const Several& compute) {
+  const Local own(op, {{x, fates}});
+  std::vector<Tensor> views = compute(own[0]);
+  Group group;
+  const std::vector<Tensor> term = terms_of({{x, fates}}, Terms::added, group);
+  const std::vector<Tensor> terms = term.empty() ? term : compute(term[0]);
+  for (std::size_t i = 0; i < views.size(); ++i)
+    views[i] = terms.empty() ? own.result(views[i]) : with_term(views[i], group, terms[i]);
+  return views;
 }
 
 Tensor elementwise(std::string_view op, const Tensor& x, const Unary& compute) {

@@ -57,6 +57,7 @@ enum class Terms : std::uint8_t {
   dropped,
   added,   ///< if the other inputs have terms too, or are 0
   scaled,  ///< if the other inputs have terms too, or are constant numbers
+  copied,  ///< always
 };
 
 using Compute = std::function<Tensor(const std::vector<Tensor>& own)>;
@@ -64,9 +65,12 @@ Tensor apply(std::string_view op, const std::vector<Input>& inputs, Terms terms,
              const Compute& compute);
 
 using Unary = std::function<Tensor(const Tensor&)>;
+using Several = std::function<std::vector<Tensor>(const Tensor&)>;
 using Binary = std::function<Tensor(const Operand&, const Operand&)>;
 /// For views and copies.
 Tensor moved(std::string_view op, const Tensor& x, const Shape& fates, const Unary& compute);
+std::vector<Tensor> moved_apart(std::string_view op, const Tensor& x, const Shape& fates,
+                                const Several& compute);
 Tensor elementwise(std::string_view op, const Tensor& x, const Unary& compute);
 Tensor elementwise(std::string_view op, const Operand& a, const Operand& b, const Binary& compute,
                    Terms terms = Terms::dropped);

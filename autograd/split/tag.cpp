@@ -17,13 +17,18 @@ Tensor summed_over(const Group& group, const Tensor& term) {
   return sum;
 }
 
+bool includes(const std::vector<int>& members, const ShardGroup& group) {
+  return std::ranges::all_of(group.members(),
+                             [&](int rank) { return std::ranges::count(members, rank) > 0; });
+}
+
 /// Whether every path from `x` back to a leaf passes a sum over `group` that the program wrote.
 bool is_summed_by_hand(const Tensor& x, const ShardGroup& group) {
   std::vector<const Node*> nodes{impl_of(x).origin.node.get()};
   for (std::size_t i = 0; i < nodes.size(); ++i) {
     const Node& node = *nodes[i];
-    if (node.sums_by_hand && *node.sums_by_hand == group.members()) continue;
-    if (node.leaf || node.outputs[0].split) return false;
+    if (node.backward_sums_over && *node.backward_sums_over == group.members()) continue;
+    if (node.backward_sums_over || node.leaf || node.outputs[0].split) return false;
     for (const Edge& input : node.inputs) {
       if (input.node && std::ranges::count(nodes, input.node.get()) == 0)
         nodes.push_back(input.node.get());
@@ -99,10 +104,19 @@ Tensor with_term(const Tensor& x, const Group& group, Tensor term) {
   return with_tag(x, std::make_shared<Tag>(Tag{.group = group, .term = std::move(term)}));
 }
 
+void share_split(const Tensor& view, TensorImpl& base) {
+  const Tag* tag = of(view);
+  for (std::int64_t dim = base.array.dim() - 1; tag != nullptr && !base.tag && dim >= 0; --dim) {
+    if (base.array.size(dim) == view.size(tag->dim) &&
+        base.array.stride(dim) == view.strides()[tag->dim])
+      base.tag = std::make_shared<Tag>(Tag{tag->group, dim, tag->cut});
+  }
+}
+
 Tensor untagged(const Tensor& x) {
   if (!tagged(x)) return x;
   const TensorImpl& source = impl_of(x);
-  with_tag(x, source.tag);  // a leaf's port may be younger than its tag
+  with_tag(x, source.tag);  // `requires_grad_` may have made the port since
   Tensor alias = wrap(held_array(x));
   TensorImpl& impl = impl_of(alias);
   impl.origin = source.origin;
@@ -114,7 +128,8 @@ Tensor untagged(const Tensor& x) {
 }
 
 Tensor enter(const Tensor& x, const Group& group, Sum sum) {
-  if (!x.requires_grad() || !is_grad_enabled() || is_summed_by_hand(x, *group)) return x;
+  if (!x.requires_grad() || !is_grad_enabled()) return x;
+  if (sum == Sum::repeatable && is_summed_by_hand(x, *group)) return x;
   PureOp op("enter_parallel", {x});
   return op.finish(x, [group, sum](autograd::Backward& back) {
     const Tensor grad = summed_over(group, back.grad());
@@ -126,6 +141,7 @@ Tensor add_terms(const Tensor& term, const Group& group, Sum sum) {
   PureOp op("sum_parallel", {term});
   Tensor total = op.finish(summed_over(group, term),
                            [](autograd::Backward& back) { back.add_grad(0, back.grad()); });
+  note_collective(total);
   return sum == Sum::final ? total : with_term(total, group, term);
 }
 
@@ -136,21 +152,15 @@ Tensor own_places(const Tensor& whole, std::int64_t dim, const Tag& tag) {
   return whole.slice(dim, tag.cut.first_of(rank), tag.cut.first_of(rank + 1));
 }
 
-Tensor part_beside(std::string_view op, const Tensor& x, std::int64_t dim, const Tag& tag,
-                   Sum sum) {
+Tensor part_beside(const Tensor& x, std::int64_t dim, const Tag& tag, Sum sum) {
   if (x.size(dim) == tag.cut.size()) return own_places(enter(x, tag.group, sum), dim, tag);
   if (x.size(dim) == 1 || x.strides()[dim] == 0) return enter(x, tag.group, sum);
-  // What has the size of a part is taken for one, which the program has cut itself.
-  check(source_of(impl_of(x)) != Source::drawn || x.size(dim) != tag.cut.size_on(tag.group->rank()),
-        "{}: random numbers of shape {} meet a split tensor, and would be the same on every rank; "
-        "draw them with rand_like or randn_like, or in the tensor's full_shape()",
-        op, x.shape());
-  return x;
+  return x;  // what has the size of a part is taken for one, which the program has cut itself
 }
 
 Tensor hand_over(const Tensor& x, const std::vector<int>& members) {
   const Tag* tag = impl_of(x).tag.get();
-  if (tag == nullptr || of(x) != nullptr || tag->group->members() != members) return untagged(x);
+  if (tag == nullptr || of(x) != nullptr || !includes(members, *tag->group)) return untagged(x);
   if (modes().op != nullptr) modes().op->combines_by_hand = true;
   return tag->term.defined() ? tag->term : untagged(x) / tag->group->size();
 }
@@ -164,13 +174,12 @@ void hand_over_in_place(const Tensor& x, const std::vector<int>& members) {
 }
 
 bool stays_split(const Tensor& x, const std::vector<int>& members) {
-  const auto is_member = [&](int rank) { return std::ranges::count(members, rank) > 0; };
-  return is_split(x) && !std::ranges::all_of(of(x)->group->members(), is_member);
+  return is_split(x) && !includes(members, *of(x)->group);
 }
 
-void note_sum_by_hand(const Tensor& x, const std::vector<int>& members) {
+void note_collective(const Tensor& x, const std::vector<int>& members) {
   if (x.requires_grad() && !x.is_leaf())
-    impl_of(x).origin.node->sums_by_hand = std::make_unique<std::vector<int>>(members);
+    impl_of(x).origin.node->backward_sums_over = std::make_unique<std::vector<int>>(members);
 }
 
 Tensor fit_gradient(const Tensor& grad, const Port& port) {
@@ -221,6 +230,9 @@ Tensor ops::own_part(const Tensor& x) { return is_split(x) ? split::untagged(x) 
 Tensor ops::split_like(const Tensor& x, const Tensor& other) {
   const Tag* tag = split::of(other);
   if (tag == nullptr) return x;
+  if (const Tag* own = split::of(x);
+      own != nullptr && own->splits_like(*tag) && x.shape() == other.shape())
+    return x;
   Tensor part = split::untagged(make_whole(x));
   if (part.shape() == split::whole_shape(other))
     part = split::own_places(split::enter(part, tag->group), tag->dim, *tag);

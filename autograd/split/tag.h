@@ -1,6 +1,8 @@
 #pragma once
 
 #include <memory>
+#include <optional>
+#include <utility>
 
 #include "shardgrad/autograd/split.h"
 #include "shardgrad/autograd/split/cut.h"
@@ -20,9 +22,18 @@ struct Tag {
   /// Set for a weight whose products are gathered at once, such as the one that makes logits.
   bool whole_products = false;
 
-  /// What this rank had before combining. A program that goes on to combine the terms with a
-  /// collective of its own gets this one. If it is undefined, the ranks' terms count as equal.
+  /// The shape before the latest reshape, and the dimension that was split in it. Going back to
+  /// that shape is then never in doubt.
+  std::optional<std::pair<Shape, std::int64_t>> before_reshape;
+
+  /// What this rank had before combining: for `s = h.sum()`, the sum of its own part. A program
+  /// that goes on with `all_reduce(s)` must get the whole sum once, so collectives take the term.
+  /// A gradient does not keep one, and hands over an equal share of its value instead.
   Tensor term;
+
+  bool splits_like(const Tag& other) const {
+    return group == other.group && dim == other.dim && cut == other.cut;
+  }
 };
 
 namespace split {
@@ -40,11 +51,14 @@ Shape whole_shape(const Tensor& x);
 Tensor with_tag(Tensor x, std::shared_ptr<const Tag> tag);
 Tensor with_split(Tensor x, const Group& group, std::int64_t dim, const Cut& cut);
 Tensor with_term(const Tensor& x, const Group& group, Tensor term);
+/// Gives `base` the split of its `view`, into which a rank's part has been written, if the view has
+/// all of that dimension. That is how a cache of keys comes to be split by heads.
+void share_split(const Tensor& view, TensorImpl& base);
 /// The same elements and history without the tag.
 Tensor untagged(const Tensor& x);
 
-/// Whether a program may follow a sum that the library makes with a collective of its own. It never
-/// had to for a layer's own weight, so there the sum is final.
+/// Programs may complete the sums around `matmul(h, weight)` with collectives of their own, and the
+/// library must then not do so twice. Around a split layer they never do: there a sum is final.
 enum class Sum : std::uint8_t { repeatable, final };
 
 /// A whole `x` that each rank is about to use for its part, so backward sums the ranks' gradients.
@@ -54,8 +68,7 @@ Tensor add_terms(const Tensor& term, const Group& group, Sum sum = Sum::repeatab
 /// The positions of dimension `dim` that this rank owns, without communication.
 Tensor own_places(const Tensor& whole, std::int64_t dim, const Tag& tag);
 /// A whole `x` as this rank needs it beside a tensor that `tag` splits along `dim`.
-Tensor part_beside(std::string_view op, const Tensor& x, std::int64_t dim, const Tag& tag,
-                   Sum sum = Sum::repeatable);
+Tensor part_beside(const Tensor& x, std::int64_t dim, const Tag& tag, Sum sum = Sum::repeatable);
 
 /// What a collective that the program calls over `members` takes for `x`: this rank's own values.
 Tensor hand_over(const Tensor& x, const std::vector<int>& members);
@@ -63,8 +76,8 @@ Tensor hand_over(const Tensor& x, const std::vector<int>& members);
 void hand_over_in_place(const Tensor& x, const std::vector<int>& members);
 /// Whether `x` is split over ranks that are not all among `members`, so that it stays split.
 bool stays_split(const Tensor& x, const std::vector<int>& members);
-/// Notes that the backward of `x` sums over `members`, so that `enter` does not sum again.
-void note_sum_by_hand(const Tensor& x, const std::vector<int>& members);
+/// Notes that a collective made `x`. If its backward sums over `members`, `enter` need not.
+void note_collective(const Tensor& x, const std::vector<int>& members = {});
 
 /// A gradient, which may have a tag, as this rank's values for `port`.
 Tensor fit_gradient(const Tensor& grad, const Port& port);

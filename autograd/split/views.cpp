@@ -24,9 +24,19 @@ std::optional<Cut> cut_in(const Tensor& x, const Shape& shape, std::int64_t dim)
       .scaled(span_of(x.shape(), tag.dim + 1), span_of(shape, dim + 1));
 }
 
+/// How many dimensions of size 1 come right before `dim`.
+std::int64_t ones_before(const Shape& shape, std::int64_t dim) {
+  std::int64_t count = 0;
+  while (count < dim && shape[dim - count - 1] == 1) ++count;
+  return count;
+}
+
 /// The innermost dimension of `shape` that can hold the pieces. `open` is where the -1 stood.
 std::optional<std::int64_t> destination(const Tensor& x, const Shape& shape, std::int64_t open) {
   const std::int64_t from = of(x)->dim;
+  if (const auto& before = of(x)->before_reshape;
+      before && before->first == shape && cut_in(x, shape, before->second))
+    return before->second;
   std::int64_t last = shape.size() - 1;
   while (last >= 0 && !cut_in(x, shape, last)) --last;
   if (last < 0) return std::nullopt;
@@ -35,11 +45,7 @@ std::optional<std::int64_t> destination(const Tensor& x, const Shape& shape, std
   const bool merges_heads_with_batch = x.dim() == 4 && from == 1 && x.size(1) == 1 &&
                                        shape == Shape{x.size(0), x.size(2), x.size(3)};
   if (merges_heads_with_batch) return 0;
-  const auto ones_before = [](const Shape& sizes, std::int64_t dim) {
-    std::int64_t count = 0;
-    while (count < dim && sizes[dim - count - 1] == 1) ++count;
-    return count;
-  };
+  // A new dimension of size 1 is the heads, as in [batch, time, 1, head_size].
   if (ones_before(shape, last) <= ones_before(x.shape(), from) || !cut_in(x, shape, last - 1))
     return last;
   const std::int64_t inner = span_of(x.shape(), from + 1);
@@ -49,7 +55,8 @@ std::optional<std::int64_t> destination(const Tensor& x, const Shape& shape, std
 }
 
 /// How well the sizes beside the -1 at `open` show that they were taken from `source`, whose
-/// dimension `dim` is split: 0 if they end with that dimension, and 1 more for each further one.
+/// dimension `dim` is split. For a source [2, 3, 8] that is split along its last dimension, {-1, 8}
+/// gives 0, {-1, 24} gives 1, and {-1, 5} nothing.
 std::optional<std::int64_t> distance(const Shape& shape, std::int64_t open, const Shape& source,
                                      std::int64_t dim) {
   for (std::int64_t steps = 0; steps < source.size(); ++steps) {
@@ -70,10 +77,15 @@ bool is_in_whole_sizes(const char* op, const Tensor& x, const Shape& shape, std:
   // The ranks must all decide alike, so parts of unequal sizes are no evidence.
   const bool even = of(x)->cut.is_even(of(x)->group->size());
   const std::int64_t count = even ? x.numel() : whole_shape(x).numel();
-  if (count % others == 0 && destination(x, infer_size(op, shape, count), open) == open)
+  // {batch, time, heads, -1} can pass for something else: if `heads` is 1, for a new dimension of
+  // size 1, and if it equals the size of a part, for one after that.
+  const bool is_last = open == shape.size() - 1;
+  const bool one_head = is_last && shape.size() == 4 && x.dim() == 3 && is_along(x, -1) &&
+                        shape[2] == 1 && shape[1] == x.size(1);
+  const bool by_chance = one_head || (is_last && count == others);
+  if (!one_head && count % others == 0 &&
+      destination(x, infer_size(op, shape, count), open) == open)
     return !even;
-  // Nobody writes a last -1 for a size of 1: there the number of heads equals a part's size.
-  const bool by_chance = open == shape.size() - 1 && count == others;
   const auto from_part =
       even && !by_chance ? distance(shape, open, x.shape(), of(x)->dim) : std::nullopt;
   const auto from_whole = distance(shape, open, whole_shape(x), of(x)->dim);
@@ -105,7 +117,11 @@ Tensor reshaped_into(const char* op, const Tensor& x, const Shape& shape, std::i
     return moved(op, x, kept(x), [&](const Tensor& own) { return reshape(own, shape); });
   const std::optional<Cut> cut = cut_in(x, shape, dim);
   if (!cut) refuse(op, x, "reshape an empty tensor");
-  return with_split(reshape(untagged(x), shape), of(x)->group, dim, *cut);
+  Tag tag{.group = of(x)->group,
+          .dim = dim,
+          .cut = *cut,
+          .before_reshape = std::pair(x.shape(), of(x)->dim)};
+  return with_tag(reshape(untagged(x), shape), std::make_shared<Tag>(std::move(tag)));
 }
 
 std::vector<Tensor> strips(const char* op, const Tensor& x,

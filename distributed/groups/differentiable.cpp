@@ -32,7 +32,8 @@ Tensor record(const char* name, const Tensor& x, const ProcessGroup& group, cons
                                   ? split::hand_over(back.grad(), members_of(group))
                                   : split::untagged(back.grad())));
   });
-  if (gradients == Gradients::summed) split::note_sum_by_hand(result, members_of(group));
+  split::note_collective(result,
+                         gradients == Gradients::summed ? members_of(group) : std::vector<int>());
   if (!split::stays_split(x, members_of(group))) return result;
   const detail::Tag& tag = *split::of(x);
   if (result.size(tag.dim) != x.size(tag.dim)) split::refuse(name, x, "divide a dimension twice");

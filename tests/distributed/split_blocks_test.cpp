@@ -265,6 +265,83 @@ TEST(SplitBlocks, LeaveHandWrittenCollectivesTheirResults) {
                      [](const UserBlock& m) { m.group.all_reduce(m.scale.grad()); });
 }
 
+TEST(SplitBlocks, LeaveHandWrittenCollectivesTheirResultsAroundOtherCode) {
+  using dist::enter_parallel;
+  using dist::sum_parallel;
+  expect_as_one_rank(BETWEEN(scaled_tanh(h, enter_parallel(m.scale, m.group))));
+  expect_as_one_rank(
+      BLOCK(const Tensor own = sg::tanh(own_share(enter_parallel(x, m.group), m.group));
+            const Tensor y = dist::gather_parallel(own, m.group, -1);
+            return m.down(m.up(y) * y.mean(-1, true))));
+  expect_as_one_rank(
+      BLOCK(const Tensor y = m.down(own_share(enter_parallel(m.unsplit(x), m.group), m.group));
+            return m.down(sg::linear(y, 2 * m.up->weight))));
+  expect_as_one_rank(BLOCK(return sum_parallel(
+      sg::zeros(x.shape()) + sg::matmul(m.up(x), m.down->weight.transpose(0, 1)), m.group)));
+  expect_as_one_rank(
+      BLOCK(return x * summed(sg::ones({}).copy_(m.up->weight.detach().sum()), m.group)));
+  expect_as_one_rank(BLOCK(return x * sum_parallel(m.up(x).sum(-1, true).chunk(3, 1)[0], m.group)));
+}
+
+TEST(SplitBlocks, HandAGroupThatContainsTheirsEachRanksTerm) {
+  on_ranks(4, [](ProcessGroup& world) {
+    const auto layer = nn::make<nn::Linear>(width, hidden);
+    dist::parallelize(*layer, world.split(world.rank() / 2), {{"", columns}});
+    const Tensor count = sg::isfinite(layer(sg::ones({width}))).sum();
+    EXPECT_EQ(count.item(), hidden);
+    world.all_reduce(count);
+    EXPECT_EQ(count.item(), 2 * hidden);
+  });
+}
+
+TEST(SplitBlocks, TellOneHeadOnEachRankFromItsNeighbours) {
+  expect_as_one_rank(
+      BLOCK(const Tensor k = m.key(x); return sg::make_whole(
+                sg::rms_norm(k.view({-1, head}), {head}, m.head_gain).view(k.shape()))));
+  expect_as_one_rank(BLOCK(const Tensor k = m.key(x); return sg::make_whole(
+                               (k.view({-1, head}) * m.head_gain).view(k.shape()))));
+  expect_as_one_rank(BLOCK(const Tensor h = m.up(x.slice(1, 0, 1));
+                           return x + m.down(sg::tanh(h.view({-1, h.size(2)})).view(h.shape()))));
+  expect_refusal(BETWEEN(h.view({h.size(0), 3, 1, -1}).flatten(2)), {"view", "heads"});
+  expect_refusal(
+      BLOCK(const Tensor k = in_heads(m.key(x)); return (k + sg::randn(k.shape())).flatten(2)),
+      {"rand_like"});
+  expect_refusal(BLOCK(return x * sg::index_select(in_heads(m.key(x)), 2, sg::tensor({0})).sum()),
+                 {"index_select"});
+}
+
+Tensor through_a_cache(const Tensor& q, const Tensor& k) {
+  const Tensor cache = sg::zeros({k.size(0), k.size(1), 5, head});
+  cache.slice(2, 0, 3).copy_(k.detach());
+  return fused(q, cache.slice(2, 0, 3));
+}
+
+TEST(SplitBlocks, SplitWhatIsWrittenIntoOrMadeLikeAPart) {
+  expect_as_one_rank(
+      BLOCK(const auto heads = [](const Tensor& h) { return in_heads(h).transpose(1, 2); };
+            const Tensor k = heads(m.gate(x));
+            const Tensor q = sg::stack({heads(m.up(x)), k}, 2).flatten(1, 2);
+            return x * sg::sin(q + through_a_cache(q, k)).mean({1, 3}).unsqueeze(-1)));
+  expect_as_one_rank(BLOCK(
+      const Tensor h = m.up(x); const Tensor nudge = sg::zeros_like(h).requires_grad_();
+      const Tensor slope = sg::autograd::grad({sg::sin(h.detach() + nudge).sum()}, {nudge})[0];
+      return m.down(h + slope / sg::norm(slope, 2, -1, true))));
+  expect_as_one_rank(
+      BLOCK(return attention(m, x, m.whole_key(x), [](const Tensor& q, const Tensor& k) {
+        return sg::composite::scaled_dot_product_attention(q, k, k, {.enable_gqa = true});
+      })));
+}
+
+TEST(SplitBlocks, WriteInPlaceWithoutCommunication) {
+  on_ranks(2, [](ProcessGroup& world) {
+    const auto layer = nn::make<nn::Linear>(width, hidden);
+    dist::parallelize(*layer, world, {{"", columns}});
+    const sg::NoGrad no_grad;
+    if (world.rank() == 0) layer->weight.zero_().add_(sg::ones(layer->weight.shape())).mul_(3);
+    EXPECT_TRUE(close(layer->weight.full_tensor()[0], sg::full({width}, 3.0)));
+  });
+}
+
 TEST(SplitBlocks, StaySplitFromOneShardedUnitToTheNext) {
   const auto train_layers = [](const ProcessGroup& world, int parts) {
     const dist::Mesh mesh(world, {{"dp", -1}, {"tp", parts}});
