@@ -87,7 +87,6 @@ class Tensor {
     if constexpr (std::is_void_v<T>) {
       return address(dtype());
     } else {
-      detail::check_readable(*this);
       return static_cast<T*>(address(detail::dtype_of<std::remove_const_t<T>>));
     }
   }
@@ -98,7 +97,8 @@ class Tensor {
   const Tensor& requires_grad_(bool value = true) const;
   bool is_leaf() const;
   void backward(const Tensor& grad = {}, BackwardOptions options = {}) const;
-  /// Undefined until a backward pass reaches this leaf. Of a sharded parameter, this rank's part.
+  /// Undefined until a backward pass reaches this leaf. Of a sharded parameter it is this rank's
+  /// part, and its `full_tensor()` the whole.
   Tensor grad() const;
   /// Copies `grad`, or with an undefined tensor drops the gradient.
   void set_grad(const Tensor& grad) const;
@@ -106,7 +106,8 @@ class Tensor {
   void set_grad_destination(const Tensor& buffer) const;
   /// `hook` sees the whole gradient of this tensor, and returns another or an undefined tensor.
   HookHandle register_hook(std::function<Tensor(const Tensor& grad)> hook) const;
-  /// `hook` runs when a backward pass has added all that it has to this leaf's gradient.
+  /// `hook` runs when a backward pass has added all that it has to this leaf's gradient. Under DDP
+  /// and FSDP it runs at the end of the pass, and sees the average.
   HookHandle register_post_accumulate_grad_hook(std::function<void()> hook) const;
   /// The elements that this rank owns: a flat slice of a sharded parameter, or else all of them.
   Tensor local() const;

@@ -3,6 +3,8 @@
 
 #include "distributed/random_models.h"
 
+#include <fmt/core.h>
+
 #include <cstdlib>
 #include <iostream>
 

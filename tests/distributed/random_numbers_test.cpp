@@ -13,7 +13,7 @@ using dist::ProcessGroup;
 using sg::Tensor;
 using Numbers = std::vector<float>;
 
-const Tensor ones = sg::ones({6, 5, 64});
+dist::Dataset ones() { return {sg::ones({6, 5, 64}), sg::ones({6})}; }
 
 /// What `body` gives for each microbatch of each rank, in the order of the samples.
 std::vector<Numbers> per_share(int ranks, const dist::Dataset& dataset, std::int64_t parts,
@@ -50,8 +50,8 @@ TEST(RandomNumbers, DifferForEverySampleWhereverTheBatchDimensionIs) {
       [](const Tensor& x) { return sg::dropout(x.transpose(0, 1).reshape({5, -1}), 0.5); },
       [](const Tensor& x) { return sg::rand({5, x.size(0), 64}); }};
   for (const auto& body : time_first) {
-    EXPECT_EQ(distinct_rows(joined(per_share(3, {ones, ones}, 1, body)), 64), 30);
-    EXPECT_EQ(distinct_rows(joined(per_share(1, {ones, ones}, 2, body)), 64), 30);
+    EXPECT_EQ(distinct_rows(joined(per_share(3, ones(), 1, body)), 64), 30);
+    EXPECT_EQ(distinct_rows(joined(per_share(1, ones(), 2, body)), 64), 30);
   }
 }
 
@@ -59,15 +59,15 @@ TEST(RandomNumbers, AreTheSameForAllSamplesOnAWeight) {
   const auto body = [](const Tensor& /*x*/) {
     return sg::dropout(nn::Linear(6, 6).weight * 2, 0.5);
   };
-  const Numbers alone = per_share(1, {ones, ones}, 1, body)[0];
-  EXPECT_THAT(per_share(3, {ones, ones}, 1, body), testing::Each(alone));
+  const Numbers alone = per_share(1, ones(), 1, body)[0];
+  EXPECT_THAT(per_share(3, ones(), 1, body), testing::Each(alone));
 }
 
 TEST(RandomNumbers, FollowTheSamplesOfAParameterThatIsExpandedToThem) {
   const auto body = [](const Tensor& x) {
     return sg::dropout(nn::Linear(64, 1).weight.expand({x.size(0), 64}), 0.5);
   };
-  EXPECT_EQ(joined(per_share(6, {ones, ones}, 1, body)), per_share(1, {ones, ones}, 1, body)[0]);
+  EXPECT_EQ(joined(per_share(6, ones(), 1, body)), per_share(1, ones(), 1, body)[0]);
 }
 
 TEST(RandomNumbers, OfADatasetBelongToItsSamples) {
@@ -91,7 +91,7 @@ TEST(RandomNumbers, OfADatasetBelongToItsSamples) {
 /// The masks of one epoch, from a loader of its own.
 Numbers epoch_of_masks(const ProcessGroup& world) {
   std::vector<Numbers> masks;
-  for (const auto& [x, y, weight] : dist::DataLoader({ones, ones}, world, {.global_batch = 6}))
+  for (const auto& [x, y, weight] : dist::DataLoader(ones(), world, {.global_batch = 6}))
     masks.push_back(dist::all_gather(sg::dropout(x, 0.5), world).to_vector<float>());
   return joined(masks);
 }
@@ -108,7 +108,7 @@ TEST(RandomNumbers, AreFreshInEachEpochOfALoaderThatIsBuiltAnew) {
     return masks;
   };
   const Numbers alone = three_epochs(1);
-  EXPECT_EQ(distinct_rows(alone, ones.numel()), 3);
+  EXPECT_EQ(distinct_rows(alone, 6 * 5 * 64), 3);
   EXPECT_EQ(three_epochs(3), alone);
 }
 
@@ -133,7 +133,7 @@ TEST(RandomNumbers, DoNotChangeForALoopThatDrewNone) {
     sg::manual_seed(1);
     const Numbers expected = epoch_of_masks(world);
     sg::manual_seed(1);
-    for (const auto& [x, y, weight] : dist::DataLoader({ones, ones}, world, {.global_batch = 6}))
+    for (const auto& [x, y, weight] : dist::DataLoader(ones(), world, {.global_batch = 6}))
       x.sum();
     EXPECT_EQ(epoch_of_masks(world), expected);
   });
@@ -163,7 +163,7 @@ TEST(RandomNumbers, OfAModuleThatSeveralStagesCallAreThoseOfOneRank) {
     dist::Pipeline pipeline(world);
     pipeline.partition(*model, {.before = {"scale"}, .blocks = "blocks"});
     for (const dist::Batch& batch :
-         dist::DataLoader({ones, ones}, world.split(world.rank()), {.global_batch = 3})) {
+         dist::DataLoader(ones(), world.split(world.rank()), {.global_batch = 3})) {
       pipeline.step(dist::Parallel(model), 3, [&](std::int64_t part, const Tensor& received) {
         const Tensor x = batch.microbatch(part, 3).inputs;
         return model(pipeline.stage(), received.defined() ? received : x);
