@@ -233,7 +233,7 @@ Tensor embedding(const Tensor& indices, const Tensor& weight) {
     return split::look_up(indices, weight);
   if (tagged(indices, weight)) {
     Shape places = split::kept(indices);
-    for (std::int64_t dim = 0; dim < places.size(); ++dim) --places[dim];
+    for (std::int64_t dim = 0; dim < indices.dim(); ++dim) --places[dim];
     const split::Local own("embedding", {{weight, {split::mixed, -1}}, {indices, places}});
     return own.result(embedding(own[1], own[0]));
   }
