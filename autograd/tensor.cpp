@@ -60,9 +60,12 @@ void Tensor::backward(const Tensor& grad, BackwardOptions options) const {
 
 Tensor Tensor::grad() const {
   Tensor grad = detail::wrap(detail::local_grad(*this));
+  if (!grad.defined()) return grad;
   // Ops see this rank's elements as an ordinary tensor. The placement is for `full_tensor`.
-  if (grad.defined()) impl_of(grad).placement = impl_->placement;
-  if (grad.defined() && impl_->origin.node && impl_->origin.node->summed_over)
+  impl_of(grad).placement = impl_->placement;
+  // A split leaf that is no parameter is an activation, and its gradient is split like it.
+  if (!impl_->placement && is_split(*this)) impl_of(grad).tag = impl_->tag;
+  if (impl_->origin.node && impl_->origin.node->summed_over)
     detail::split::with_term(grad, impl_->origin.node->summed_over, {});
   return grad;
 }

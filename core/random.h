@@ -53,7 +53,7 @@ struct Generator {
     DrawsByModule counts;
     bool in_use = false;
   };
-  std::shared_ptr<const EarlierDraws> earlier;
+  std::shared_ptr<EarlierDraws> earlier;
 
   /// Ranks that must draw alike outside a batch all draw as this one.
   std::optional<int> drawing_rank;

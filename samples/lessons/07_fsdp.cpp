@@ -23,23 +23,32 @@ Tensor layer(const Tensor& flat, const Tensor& x) {
   return sg::tanh(sg::linear(x, parts[0].view({width, width}), parts[1]));
 }
 
-// Exercise: ZeRO-2. The gathered weights stay for backward; the gradient is scattered at once.
-Tensor zero_layer(const Tensor& shard, const Tensor& x, const ProcessGroup& world) {
+// Exercise: a gather whose backward scatters the gradient at once.
+Tensor gather_weights(const Tensor& shard, const ProcessGroup& world) {
   sg::autograd::Op op("gather", {shard});
-  return layer(op.finish(gather(shard, world),
-                         [world](sg::autograd::Backward& back) {
-                           back.add_grad(0, scatter(back.grad(), world));
-                         }),
-               x);
+  return op.finish(gather(shard, world), [world](sg::autograd::Backward& back) {
+    back.add_grad(0, scatter(back.grad(), world));
+  });
+}
+
+/// ZeRO-2. The layer saves the gathered weights, so they stay until its backward.
+Tensor zero_layer(const Tensor& shard, const Tensor& x, const ProcessGroup& world) {
+  return layer(gather_weights(shard, world), x);
 }
 
 // Exercise: FSDP. Whatever is a view of the gathered weights is not saved, but gathered again.
 Tensor fsdp_layer(const Tensor& shard, const Tensor& x, const ProcessGroup& world) {
-  const sg::SavedTensorHooks discarding([=](const Tensor& saved) -> std::function<Tensor()> {
-    if (saved.shape() != sg::Shape{width, width}) return [saved] { return saved; };
-    return [=] { return gather(shard, world).slice(0, 0, width * width).view({width, width}); };
+  const Tensor flat = gather_weights(shard, world);
+  const sg::SavedTensorHooks discarding([&](const Tensor& saved) -> std::function<Tensor()> {
+    if (!sg::sharding::shares_memory(saved, flat) || !saved.is_contiguous())
+      return [saved] { return saved; };
+    // Only the view's place is kept. Holding the view itself would keep the weights alive.
+    const std::int64_t first = saved.data_ptr<float>() - flat.data_ptr<float>();
+    return [shard, world, first, shape = saved.shape()] {
+      return gather(shard, world).slice(0, first, first + shape.numel()).view(shape);
+    };
   });
-  return zero_layer(shard, x, world);
+  return layer(flat, x);
 }
 
 Tensor own_batch(const ProcessGroup& world) {

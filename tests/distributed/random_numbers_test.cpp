@@ -149,7 +149,9 @@ struct SharedDropout : Stack {
       const auto block = [this, i](const Tensor& h) {
         return drop((*blocks)[i](sg::dropout(h, 0.1)));
       };
-      if (stage.has(i)) x = i % 2 == 0 ? sg::checkpoint(block, x) : block(x);
+      if (!stage.has(i)) continue;
+      const Tensor keep = sg::rand({x.size(0), 1, 1});  // before the stage first reads its input
+      x = keep * (i % 2 == 0 ? sg::checkpoint(block, x) : block(x));
     }
     return stage.last ? sg::mse_loss(x, noise) : x;
   }

@@ -170,21 +170,24 @@ struct Wide : nn::Module {
   nn::Handle<nn::ModuleList<Block>> blocks = add<nn::ModuleList<Block>>("blocks", 2, width);
 };
 
+nn::Handle<Wide> make_wide() {
+  sg::manual_seed(3);
+  return nn::make<Wide>();
+}
+
+const dist::TensorPlan wide_plan{{"up", dist::TensorSplit::columns},
+                                 {"down", dist::TensorSplit::rows}};
+
 TEST(UserLoops, GradientsGatherAndSnapshotsRestoreUnderEveryMix) {
-  const auto make = [] {
-    sg::manual_seed(3);
-    return nn::make<Wide>();
-  };
   under_every_strategy(8, [&](const std::string& strategy, ProcessGroup& world) {
-    const auto plain = make();
+    const auto plain = make_wide();
     mean_over_ranks(2, [&](int rank) {
       return plain(dist::Stage{}, input_of(rank, width));
     }).backward();
 
     const dist::Mesh mesh(world, {{"pp", 2}, {"dp", 2}, {"tp", 2}});
-    const auto inner = make();
-    dist::parallelize(*inner, mesh["tp"],
-                      {{"up", dist::TensorSplit::columns}, {"down", dist::TensorSplit::rows}});
+    const auto inner = make_wide();
+    dist::parallelize(*inner, mesh["tp"], wide_plan);
     dist::Pipeline pipeline(mesh["pp"]);
     pipeline.partition(*inner,
                        {.before = {"gain", "up", "down"}, .blocks = "blocks", .after = {"gain"}});
@@ -201,6 +204,20 @@ TEST(UserLoops, GradientsGatherAndSnapshotsRestoreUnderEveryMix) {
       model->load_state_dict(best);
       expect_same_state(model->state_dict(), plain->state_dict(), 0);
     }
+  });
+}
+
+TEST(UserLoops, TheGradientOfASplitActivationIsSplitLikeIt) {
+  const auto gradient_of_shift = [](const nn::Handle<Wide>& model) {
+    const Tensor hidden = model->up(input_of(0, width));
+    const Tensor shift = sg::zeros_like(hidden).requires_grad_();
+    sg::sin(model->down(hidden + shift)).sum().backward();
+    return shift.grad();
+  };
+  on_ranks(2, [&](ProcessGroup& world) {
+    const auto model = make_wide();
+    dist::parallelize(*model, world, wide_plan);
+    EXPECT_TRUE(close(gradient_of_shift(model).full_tensor(), gradient_of_shift(make_wide())));
   });
 }
 

@@ -48,6 +48,13 @@ std::vector<PipelineAction> pipeline_actions(PipelineSchedule schedule, int stag
   return actions;
 }
 
+bool Stage::has(std::int64_t block) const {
+  if (block < begin || block >= end) return false;
+  // The stage's own code starts here, so its random numbers follow those of the stages before.
+  if (const auto& earlier = Generator::current().earlier) earlier->in_use = true;
+  return true;
+}
+
 Pipeline::Pipeline(ProcessGroup group, Device device, PipelineSchedule schedule)
     : group_(std::move(group)),
       device_(device),
@@ -66,8 +73,8 @@ Tensor Pipeline::pass_on(const std::function<Tensor(const Tensor&)>& forward) co
     earlier->counts = counts_in(recv(group_.rank() - 1, group_));
     detail::on_first_use(input, [earlier] { earlier->in_use = true; });
   }
-  const detail::Scoped<std::shared_ptr<const Generator::EarlierDraws>> going_on(generator.earlier,
-                                                                                earlier);
+  const detail::Scoped<std::shared_ptr<Generator::EarlierDraws>> going_on(generator.earlier,
+                                                                          earlier);
   Tensor output = make_whole(forward(input));
   if (stage_.last) return output;
   output = send(output, group_.rank() + 1, group_);

@@ -35,7 +35,7 @@ struct Stage {
   std::int64_t begin = 0;
   std::int64_t end = std::numeric_limits<std::int64_t>::max();
 
-  bool has(std::int64_t block) const { return block >= begin && block < end; }
+  bool has(std::int64_t block) const;
 };
 
 /// Paths of modules or parameters. One that is both before and after is tied: two stages hold it.
