@@ -197,44 +197,49 @@ void Module::check_name(const std::string& name) const {
         "module: the name '{}' is used twice", name);
 }
 
-Module::ChildPosition Module::adopt(const std::string& name, const std::shared_ptr<Module>& child) {
+Module::Role Module::adopt(const std::string& name, const std::shared_ptr<Module>& child) {
   check_name(name);
   check(child != nullptr, "module: '{}' is null", name);
   return put_child(children_.size(), name, child);
 }
 
-Module::ChildPosition Module::put_child(std::size_t index, const std::string& name,
-                                        const std::shared_ptr<Module>& child) {
+Module::Role Module::put_child(std::size_t index, const std::string& name,
+                               const std::shared_ptr<Module>& child) {
   child->apply(
       [&](const Module& part) { check(&part != this, "module: '{}' would contain itself", name); });
   if (index == children_.size()) children_.emplace_back(name, nullptr);
   children_[index].second = child;
   child->set_path(joined(path_, name));
-  std::erase_if(child->positions_, [](const ChildPosition& old) { return old.parent.expired(); });
-  return child->positions_.emplace_back(ChildPosition{lifeline_, index});
+  std::erase_if(child->positions_, [](const Role& old) { return old->parent.expired(); });
+  return child->positions_.emplace_back(
+      std::make_shared<ChildPosition>(ChildPosition{lifeline_, index}));
 }
 
 bool Module::ChildPosition::is_member(const void* handle) const {
   const std::shared_ptr<Module> owner = parent.lock();
-  return owner && std::less_equal<const void*>()(owner->object_bytes_.data(), handle) &&
-         std::less<const void*>()(handle, std::to_address(owner->object_bytes_.end()));
+  if (!owner) return false;
+  const auto* address = static_cast<const std::byte*>(handle);
+  return std::less_equal()(owner->object_bytes_.data(), address) &&
+         std::less()(address, std::to_address(owner->object_bytes_.end()));
 }
 
-Module::ChildPosition Module::reassign(const void* address, const Module* old, ChildPosition own,
-                                       const std::shared_ptr<const Module>& child,
-                                       ChildPosition next) {
-  // A member that was given to `add_module`, or copied from its result, is known by its address.
-  for (std::size_t i = 0; old != nullptr && own.parent.expired() && i < old->positions_.size();
-       ++i) {
-    const ChildPosition& held = old->positions_[i];
-    if (held.is_member(address) && held.parent.lock()->children_[held.index].second.get() == old)
-      own = held;
+Module::Role Module::reassign(const void* address, const Module* old, Role own,
+                              const std::shared_ptr<const Module>& child, const Role& next) {
+  // Where no handle kept the role, a member that holds the child has it: one that was given to
+  // `add_module`, say. But a member that is pointed at another child only selects among them.
+  for (std::size_t i = 0; old != nullptr && !own && i < old->positions_.size(); ++i) {
+    const Role& role = old->positions_[i];
+    if (role.use_count() > 1 || !role->is_member(address)) continue;
+    const auto& children = role->parent.lock()->children_;
+    const auto is_new_child = [&](const auto& named) { return named.second == child; };
+    if (children[role->index].second.get() == old && std::ranges::none_of(children, is_new_child))
+      own = role;
   }
-  const std::shared_ptr<Module> parent = own.parent.lock();
+  const std::shared_ptr<Module> parent = own ? own->parent.lock() : nullptr;
   // `member = add(...)`, and moving handles within a vector, leave the children as they are.
-  if (!parent || parent == next.parent.lock()) return next;
+  if (!parent || (next && parent == next->parent.lock())) return next;
   if (!child) return own;
-  return parent->put_child(own.index, parent->children_[own.index].first,
+  return parent->put_child(own->index, parent->children_[own->index].first,
                            std::const_pointer_cast<Module>(child));
 }
 

@@ -116,15 +116,16 @@ class Module {
     /// Whether a handle lies within the parent object.
     bool is_member(const void* handle) const;
   };
+  /// The child holds one for each of its positions, and so does the handle that stands for it.
+  using Role = std::shared_ptr<const ChildPosition>;
 
-  ChildPosition adopt(const std::string& name, const std::shared_ptr<Module>& child);
-  ChildPosition put_child(std::size_t index, const std::string& name,
-                          const std::shared_ptr<Module>& child);
+  Role adopt(const std::string& name, const std::shared_ptr<Module>& child);
+  Role put_child(std::size_t index, const std::string& name, const std::shared_ptr<Module>& child);
   /// The handle at `address` holds `old` and stands for the position `own`. It is being assigned
   /// one that holds `child` and stands for `next`. Returns the position that it stands for
   /// afterwards.
-  static ChildPosition reassign(const void* address, const Module* old, ChildPosition own,
-                                const std::shared_ptr<const Module>& child, ChildPosition next);
+  static Role reassign(const void* address, const Module* old, Role own,
+                       const std::shared_ptr<const Module>& child, const Role& next);
   HookSet& open_hook_set();
   void check_name(const std::string& name) const;
   void set_path(const std::string& path);
@@ -139,7 +140,7 @@ class Module {
   Slots parameters_;
   Slots buffers_;
   std::vector<std::pair<std::string, std::shared_ptr<Module>>> children_;
-  std::vector<ChildPosition> positions_;  // of this module in its parents
+  std::vector<Role> positions_;  // of this module in its parents
   std::shared_ptr<Module> lifeline_{this, [](Module* /*not owned*/) {}};  // for weak pointers
   mutable std::span<const std::byte> object_bytes_;  // the subclass's, once a handle has seen it
   std::vector<std::shared_ptr<HookSet>> hook_sets_;
@@ -165,7 +166,8 @@ class Handle {
   // not.
   Handle(const Handle& other) : module_(other.module_) {}
   Handle(Handle&& other) noexcept : module_(std::move(other.module_)) {
-    if (!other.position_.is_member(&other)) position_ = std::exchange(other.position_, {});
+    if (other.position_ && !other.position_->is_member(&other))
+      position_ = std::move(other.position_);
   }
   Handle& operator=(Handle other) {
     position_ = Module::reassign(this, module_.get(), position_, other.module_, other.position_);
@@ -248,7 +250,7 @@ class Handle {
   }
 
   std::shared_ptr<T> module_;
-  Module::ChildPosition position_;
+  Module::Role position_;
 };
 
 template <class T, class... Arguments>

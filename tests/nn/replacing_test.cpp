@@ -84,6 +84,20 @@ TEST(Replacing, ACopyOfAHandleIsOnlyAVariable) {
   EXPECT_EQ(outputs_of(*model, "second"), 8);
 }
 
+struct TwoHeads : nn::Module {
+  Layer first = add<nn::Linear>("first", 1, 1);
+  Layer second = add<nn::Linear>("second", 1, 2);
+  Layer active = first;
+};
+
+TEST(Replacing, AMemberThatSelectsAmongChildrenReplacesNone) {
+  const auto model = nn::make<TwoHeads>();
+  const auto children = model->named_children();
+  model->active = model->second;
+  model->active = nn::make<nn::Linear>(1, 3);
+  EXPECT_EQ(model->named_children(), children);
+}
+
 TEST(Replacing, MembersCanBeSwappedOrMovedFromFirst) {
   const auto model = nn::make<Keeper>();
   std::swap(model->head, model->assigned);
