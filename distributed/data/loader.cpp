@@ -1,6 +1,5 @@
 #include "shardgrad/distributed/data/loader.h"
 
-#include <atomic>
 #include <deque>
 #include <future>
 
@@ -86,8 +85,7 @@ class Epoch {
   Epoch& operator=(const Epoch&) = delete;
   ~Epoch() {
     LoopHistory& history = LoopHistory::current();
-    // A look at the first batch is no loop: one rank alone may take it.
-    if (history.draws_in_batches != draws_before_ || (*fetch_drew_ && advanced_))
+    if (history.draws_in_batches != draws_before_)
       history.passes[key_] = std::max(history.passes[key_], *loader_->pass + 1);
   }
 
@@ -111,7 +109,6 @@ class Epoch {
     const std::int64_t samples = current().samples;
     if (loader_->options.balance) loader_->balancer.end_step(samples);
     current_.reset();
-    advanced_ = true;
     waiting_.pop_front();
     position_.sample += loader_->options.global_batch;
   }
@@ -138,12 +135,11 @@ class Epoch {
     generator.batch.fetching = true;
 
     const auto fetch = std::make_shared<std::packaged_task<Batch()>>(
-        [batch, indices, generator, &dataset = loader_->dataset, device = options.device,
-         drew = fetch_drew_] {
+        [batch, indices, generator, &dataset = loader_->dataset, device = options.device] {
           const Scoped numbers(Generator::current(), generator);
-          const Scoped<std::uint64_t> own_count(LoopHistory::current().draws_in_batches, 0);
+          // Only the model's draws make a later loader with this seed go on to fresh numbers.
+          const Scoped<std::uint64_t> uncounted(LoopHistory::current().draws_in_batches, 0);
           const std::vector<Tensor> tensors = dataset.get_all(indices);
-          if (LoopHistory::current().draws_in_batches > 0) *drew = true;
           Batch filled = batch;
           filled.inputs = tensors[0];
           if (tensors.size() > 1) filled.targets = tensors[1];
@@ -168,8 +164,6 @@ class Epoch {
   std::int64_t requested_;
   std::uint64_t key_ = derive_key(loader_->options.seed, position_.epoch);
   std::uint64_t draws_before_ = LoopHistory::current().draws_in_batches;
-  std::shared_ptr<std::atomic<bool>> fetch_drew_ = std::make_shared<std::atomic<bool>>();
-  bool advanced_ = false;
   std::deque<std::shared_future<Batch>> waiting_;
   std::optional<Batch> current_;
   Scoped<Generator::Batch> outer_random_scope_{Generator::current().batch, {}};

@@ -164,7 +164,6 @@ TEST(DataLoader, WorkersFetchAheadWithTheSameResultsAndStay) {
       return std::pair(x + sg::rand(x.shape()), y);
     });
     const auto two_epochs = [&](int workers) {
-      sg::manual_seed(0);  // or the second loader would go on to fresh numbers
       DataLoader loader(noisy, world, {.global_batch = 3, .shuffle = true, .num_workers = workers});
       std::vector<sg::Tensor> seen;
       fetched = 0;
@@ -180,18 +179,6 @@ TEST(DataLoader, WorkersFetchAheadWithTheSameResultsAndStay) {
     EXPECT_EQ(fetchers.size(), 2);
     EXPECT_FALSE(fetchers.contains(std::this_thread::get_id()));
     EXPECT_TRUE(identical(with_workers, two_epochs(0)));
-  });
-}
-
-TEST(DataLoader, OneRanksLookAtAFirstBatchChangesNoNumbers) {
-  const sg::dist::Dataset noisy = numbers(2).map(
-      [](const sg::Tensor& x, const sg::Tensor& y) { return std::pair(sg::rand(x.shape()), y); });
-  on_ranks(1, [&](ProcessGroup& world) {
-    const auto look = [&] { return (*DataLoader(noisy, world, {}).begin()).inputs; };
-    const sg::Tensor first = look();
-    EXPECT_TRUE(identical(look(), first));
-    for (const sg::dist::Batch& batch : DataLoader(noisy, world, {})) EXPECT_EQ(batch.samples, 1);
-    EXPECT_FALSE(identical(look(), first));
   });
 }
 
