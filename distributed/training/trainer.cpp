@@ -291,7 +291,7 @@ std::optional<Scores> Trainer::Run::evaluate(const dist::Dataset& dataset, bool 
     agree_on_stopping();
     if (agreed_stop_ == Stop::by_signal) return std::nullopt;
   }
-  const Scores scores = evaluation.scores();
+  Scores scores = evaluation.scores();
   for (const auto& [name, value] : scores) {
     check(name != "step" && name != "loss" && name != "peak_bytes",
           "Trainer: a metric cannot be named {}, which the log uses itself", name);
