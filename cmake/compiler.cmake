@@ -50,18 +50,41 @@ function(shardgrad_precompile target)
   target_precompile_headers(${target} ${ARGN})
 endfunction()
 
-# Neighbouring files instantiate the same templates, so together they compile in a third of the
-# time. Batches stay small, so that an edit rebuilds in seconds. A file with flags of its own is
-# compiled alone.
-function(shardgrad_unify target)
-  set_target_properties(${target} PROPERTIES UNITY_BUILD ${SHARDGRAD_UNITY} UNITY_BUILD_MODE GROUP)
-  get_target_property(sources ${target} SOURCES)
-  foreach(source IN LISTS sources)
+# Adds sources to a target, with OPTIONS. Files of one folder instantiate the same templates, so up to
+# BATCH of them are compiled as one; batches stay small, so that an edit rebuilds in seconds. A file
+# with definitions of its own is compiled alone.
+function(shardgrad_add_sources target)
+  cmake_parse_arguments(PARSE_ARGV 1 arg NO_PRECOMPILED_HEADERS BATCH "OPTIONS;SOURCES")
+  set(compiled "")
+  foreach(source IN LISTS arg_SOURCES)
+    get_property(definitions SOURCE ${source} PROPERTY COMPILE_DEFINITIONS)
+    if(NOT SHARDGRAD_UNITY OR definitions)
+      list(APPEND compiled ${source})
+      continue()
+    endif()
     cmake_path(RELATIVE_PATH source BASE_DIRECTORY ${PROJECT_SOURCE_DIR} OUTPUT_VARIABLE name)
     string(REGEX MATCH "^[^/]+/([^/]+/)?(cuda/)?" folder ${name})
     string(MAKE_C_IDENTIFIER ${folder} folder)
-    math(EXPR files_${folder} "0${files_${folder}} + 1")
-    math(EXPR batch "(${files_${folder}} - 1) / 8")
-    set_property(SOURCE ${source} PROPERTY UNITY_GROUP ${folder}${batch})
+    math(EXPR place "0${files_${folder}} % ${arg_BATCH}")
+    math(EXPR files_${folder} "${place} + 1")
+    if(place EQUAL 0)  # a batch is named after its first file
+      string(MAKE_C_IDENTIFIER from_${name} batch_${folder})
+      list(APPEND compiled ${CMAKE_CURRENT_BINARY_DIR}/batches/${batch_${folder}}.cpp)
+    endif()
+    string(APPEND text_${batch_${folder}} "#include \"${source}\"\n")
   endforeach()
+  foreach(file IN LISTS compiled)
+    cmake_path(GET file STEM name)
+    if(DEFINED text_${name})
+      file(CONFIGURE OUTPUT ${file} CONTENT "${text_${name}}" @ONLY)
+    endif()
+  endforeach()
+  target_sources(${target} PRIVATE ${compiled})
+  set_property(SOURCE ${compiled} APPEND PROPERTY COMPILE_OPTIONS ${arg_OPTIONS})
+  if(arg_NO_PRECOMPILED_HEADERS)
+    set_property(SOURCE ${compiled} PROPERTY SKIP_PRECOMPILE_HEADERS ON)
+  endif()
 endfunction()
+
+# For code that runs once a step or less often. It compiles in two thirds of the time.
+set(SHARDGRAD_LIGHT_OPTIMISATION $<$<CONFIG:Release>:-O1>)

@@ -55,7 +55,7 @@ target_include_directories(shardgrad_headers INTERFACE
 if(NOT SHARDGRAD_WITH_CUDA)
   list(FILTER sources EXCLUDE REGEX "/(core|kernels|groups)/cuda/[^/]+$")
 endif()
-add_library(shardgrad_host OBJECT ${sources})
+add_library(shardgrad_host OBJECT)
 set(SHARDGRAD_LINKED fmt::fmt shardgrad::dnnl shardgrad::zstd ZLIB::ZLIB OpenMP::OpenMP_CXX
   Threads::Threads ${CMAKE_DL_LIBS})
 if(mpi IN_LIST SHARDGRAD_BACKENDS)
@@ -68,7 +68,6 @@ if(gloo IN_LIST SHARDGRAD_BACKENDS)
 endif()
 target_link_libraries(shardgrad_host
   PUBLIC shardgrad_headers PRIVATE ${SHARDGRAD_LINKED} nlohmann_json::nlohmann_json CLI11::CLI11)
-shardgrad_unify(shardgrad_host)
 shardgrad_precompile(shardgrad_host <fmt/core.h> <algorithm> <chrono> <cmath> <filesystem>
   <functional> <future> <map> <memory> <optional> <set> <span> <thread> <variant> <vector>)
 
@@ -92,9 +91,19 @@ if(SHARDGRAD_WITH_CUDA)
   target_link_libraries(shardgrad PRIVATE CUDA::cudart_static)
 endif()
 
-# Flags are parsed once, and optimising CLI11 further would only lengthen the build.
-set_source_files_properties(${PROJECT_SOURCE_DIR}/distributed/training/command_line.cpp PROPERTIES
-  COMPILE_OPTIONS -Og SKIP_PRECOMPILE_HEADERS ON)
+# Adds those of the remaining sources whose path in the project starts with `pattern`.
+function(take_sources pattern)
+  set(taken "")
+  foreach(source IN LISTS sources)
+    cmake_path(RELATIVE_PATH source BASE_DIRECTORY ${PROJECT_SOURCE_DIR} OUTPUT_VARIABLE name)
+    if(name MATCHES "^(${pattern})")
+      list(APPEND taken ${source})
+    endif()
+  endforeach()
+  list(REMOVE_ITEM sources ${taken})
+  set(sources ${sources} PARENT_SCOPE)
+  shardgrad_add_sources(shardgrad_host SOURCES ${taken} ${ARGN})
+endfunction()
 
 # Kernels are optimised in every build type. They ignore errno and floating-point traps, which
 # lets square roots and selects vectorise and changes no result; integer overflow wraps.
@@ -102,8 +111,10 @@ set(kernel_optimisation -O3)
 if(SHARDGRAD_SANITIZE)
   set(kernel_optimisation -O1)
 endif()
-list(FILTER sources INCLUDE REGEX "/kernels/cpu/[^/]+$")
-set_property(SOURCE ${sources} PROPERTY COMPILE_OPTIONS
-  ${kernel_optimisation} -fno-math-errno -fno-trapping-math -ffp-contract=fast
-  -fwrapv)
-set_property(SOURCE ${sources} PROPERTY SKIP_PRECOMPILE_HEADERS ON)
+take_sources(kernels/cpu/ BATCH 4 NO_PRECOMPILED_HEADERS
+  OPTIONS ${kernel_optimisation} -fno-math-errno -fno-trapping-math -ffp-contract=fast -fwrapv)
+# Flags are parsed once, and CLI11 is slow to optimise.
+take_sources(distributed/training/command_line BATCH 1 OPTIONS $<$<CONFIG:Release>:-Og>)
+take_sources("core/(json|safetensors)|nn|optim|distributed/(launching|data|strategies|state|training)"
+  BATCH 12 OPTIONS ${SHARDGRAD_LIGHT_OPTIMISATION})
+take_sources("core|kernels|autograd|distributed" BATCH 12)

@@ -2,12 +2,13 @@ shardgrad_find_library(pcre2-8 pcre2.h libpcre2-dev REQUIRED)
 
 # What the programs share. It uses the library's public API only.
 file(GLOB shared_sources CONFIGURE_DEPENDS images/*.cpp models/*.cpp text/*.cpp training/*.cpp)
-add_library(sample_support STATIC ${shared_sources})
+add_library(sample_support STATIC)
+shardgrad_add_sources(sample_support SOURCES ${shared_sources} BATCH 12
+  OPTIONS ${SHARDGRAD_LIGHT_OPTIMISATION})
 target_include_directories(sample_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(sample_support
   PUBLIC shardgrad_headers fmt::fmt nlohmann_json::nlohmann_json
   PRIVATE ZLIB::ZLIB shardgrad::pcre2-8)
-shardgrad_unify(sample_support)
 shardgrad_precompile(sample_support <shardgrad/shardgrad.h> <fmt/core.h> <chrono> <fstream>)
 
 file(GLOB programs CONFIGURE_DEPENDS *.cpp)

@@ -9,13 +9,13 @@
 namespace shardgrad::kernels::cpu {
 namespace {
 
-constexpr std::int64_t block = 4096;
+constexpr std::int64_t adam_block = 4096;
 
 template <class T>
 void update(const AdamSettings& settings, const Adam::Slot& slot, std::int64_t first,
             std::int64_t n) {
-  std::array<T, block> value_buffer;
-  std::array<T, block> grad_buffer;
+  std::array<T, adam_block> value_buffer;
+  std::array<T, adam_block> grad_buffer;
   T* value = load(Strand(slot.value) + first, n, value_buffer.data());
   const T* grad = load(Strand(slot.grad) + first, n, grad_buffer.data());
   T* mean = slot.mean.data<T>() + first;
@@ -36,11 +36,12 @@ void run(const Adam& kernel) {
   }
   const AdamSettings settings(kernel);
   const auto length = [&](std::int64_t item) { return kernel.slots[item].value.numel(); };
-  parallel_for_blocks(
-      std::ssize(kernel.slots), block, length, [&](auto item, auto first, auto n, auto /*number*/) {
-        const Adam::Slot& slot = kernel.slots[item];
-        with_real(slot.mean.dtype(), [&]<class T>() { update<T>(settings, slot, first, n); });
-      });
+  parallel_for_blocks(std::ssize(kernel.slots), adam_block, length,
+                      [&](auto item, auto first, auto n, auto /*number*/) {
+                        const Adam::Slot& slot = kernel.slots[item];
+                        with_real(slot.mean.dtype(),
+                                  [&]<class T>() { update<T>(settings, slot, first, n); });
+                      });
 }
 
 }  // namespace shardgrad::kernels::cpu

@@ -9,7 +9,7 @@
 namespace shardgrad::kernels::cpu {
 namespace {
 
-constexpr std::int64_t block = 2048;
+constexpr std::int64_t combine_block = 2048;
 
 template <class T>
 void fold(Combination how, std::int64_t n, const T* a, const T* b, T* out) {
@@ -34,11 +34,11 @@ void combine(Combination how, DType dtype, std::span<const std::span<std::byte>>
   };
   const std::int64_t count = std::ssize(out) / element_size(dtype);
   with_compute_type(dtype, [&]<class T>() {
-    alignas(64) std::array<T, block> buffer;
-    alignas(64) std::array<T, block> totals;
+    alignas(64) std::array<T, combine_block> buffer;
+    alignas(64) std::array<T, combine_block> totals;
     T* total = totals.data();
-    for (std::int64_t first = 0; first < count; first += block) {
-      const std::int64_t n = std::min(block, count - first);
+    for (std::int64_t first = 0; first < count; first += combine_block) {
+      const std::int64_t n = std::min(combine_block, count - first);
       const T* so_far = load(strand(parts[0]) + first, n, total);
       for (const std::span<std::byte> part : parts.subspan(1)) {
         fold(how, n, std::exchange(so_far, total), load(strand(part) + first, n, buffer.data()),

@@ -9,7 +9,7 @@
 namespace shardgrad::kernels::cpu {
 namespace {
 
-constexpr std::int64_t block = 256;
+constexpr std::int64_t column_block = 256;
 
 /// Calls `move(listed, indexed, n)` for runs of n elements: their offset in the array shaped like
 /// the index, and in the array of `limit` rows that it points into. Threads take different columns,
@@ -17,15 +17,15 @@ constexpr std::int64_t block = 256;
 void for_each_run(const char* op, const Array& index, std::int64_t limit, const auto& move) {
   const std::int64_t count = index.size(1);
   const std::int64_t inner = index.size(2);
-  const std::int64_t columns = ceil_div(inner, block);
+  const std::int64_t columns = ceil_div(inner, column_block);
   const auto* places = index.data<std::int64_t>();
   parallel_for(
-      index.size(0) * columns, count * std::min(inner, block),
+      index.size(0) * columns, count * std::min(inner, column_block),
       [&](std::int64_t begin, std::int64_t end) {
         for (std::int64_t task = begin; task < end; ++task) {
           const std::int64_t outer = task / columns;
-          const std::int64_t first = task % columns * block;
-          const std::int64_t last = std::min(first + block, inner);
+          const std::int64_t first = task % columns * column_block;
+          const std::int64_t last = std::min(first + column_block, inner);
           const std::int64_t run =
               index.stride(2) == 0 ? last - first : 1;  // whole rows, as in an embedding
           for (std::int64_t j = 0; j < count; ++j) {
@@ -58,7 +58,7 @@ void run(const ScatterAdd& kernel) {
   with_compute_type(out.dtype, [&]<class T>() {
     for_each_run(kernel.op, kernel.index, kernel.out.size(1),
                  [&](auto listed, auto indexed, auto n) {
-                   std::array<T, block> buffer;
+                   std::array<T, column_block> buffer;
                    store(load(source + listed, n, buffer.data()), n, out + indexed, true);
                  });
   });

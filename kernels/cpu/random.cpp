@@ -14,10 +14,10 @@ namespace {
 
 using detail::unit_interval;
 
-constexpr std::int64_t block = 1024;
-using Words = std::array<std::uint32_t, block + 8>;
+constexpr std::int64_t random_block = 1024;
+using Words = std::array<std::uint32_t, random_block + 8>;
 
-/// Draws the whole Philox blocks around n <= `block` numbers, and returns where those start.
+/// Draws the whole Philox blocks around n <= `random_block` numbers, and returns where those start.
 std::int64_t draw_words(detail::RandomKey key, std::int64_t n, Words& words) {
   const std::int64_t first = key.offset / 4;
   std::uint32_t* out = words.data();
@@ -43,7 +43,7 @@ void draw_normal(detail::RandomKey key, std::int64_t n, float* out) {
 
 void draw_integers(const Random& kernel, detail::RandomKey key, std::int64_t n, Strand out) {
   Words words;
-  std::array<std::int64_t, block> values;
+  std::array<std::int64_t, random_block> values;
   const std::int64_t skip = draw_words(key, n, words);
   const IntegerDistribution distribution(kernel);
   for (std::int64_t i = 0; i < n; ++i) values[i] = distribution(words[skip + i]);
@@ -51,7 +51,7 @@ void draw_integers(const Random& kernel, detail::RandomKey key, std::int64_t n, 
 }
 
 void draw_reals(const Random& kernel, detail::RandomKey key, std::int64_t n, Strand out) {
-  std::array<float, block> buffer;
+  std::array<float, random_block> buffer;
   float* values = buffer.data();
   const RealDistribution distribution(kernel);
   distribution.normal() ? draw_normal(key, n, values) : draw_uniform(key, n, values);
@@ -63,8 +63,8 @@ void draw_reals(const Random& kernel, detail::RandomKey key, std::int64_t n, Str
 
 void draw_uniform(detail::RandomKey key, std::int64_t n, float* out) {
   Words words;
-  for (std::int64_t first = 0; first < n; first += block) {
-    const std::int64_t count = std::min(block, n - first);
+  for (std::int64_t first = 0; first < n; first += random_block) {
+    const std::int64_t count = std::min(random_block, n - first);
     const std::uint32_t* bits =
         words.data() + draw_words({key.key, key.offset + first}, count, words);
     simd_for<float>(count, [=](std::int64_t i) { out[first + i] = unit_interval(bits[i]); });
@@ -75,9 +75,10 @@ void run(const Random& kernel) {
   const Strand out(kernel.out);
   const auto draw = kernel.distribution == Distribution::integer ? draw_integers : draw_reals;
   const auto length = [&](std::int64_t /*item*/) { return kernel.out.numel(); };
-  parallel_for_blocks(1, block, length, [&](auto /*item*/, auto first, auto n, auto /*number*/) {
-    draw(kernel, {kernel.key.key, kernel.key.offset + first}, n, out + first);
-  });
+  parallel_for_blocks(1, random_block, length,
+                      [&](auto /*item*/, auto first, auto n, auto /*number*/) {
+                        draw(kernel, {kernel.key.key, kernel.key.offset + first}, n, out + first);
+                      });
 }
 
 }  // namespace shardgrad::kernels::cpu
