@@ -87,7 +87,7 @@ std::function<void()> prepare_for_averaging(const char* wrapper,
                                             const dist::ProcessGroup& group) {
   make_replicas_equal(wrapper, *model, group);
   connect_cross_sample_modules(*model, group);
-  const auto check_parameters = [wrapper, weak = std::weak_ptr(model)] {
+  auto check_parameters = [wrapper, weak = std::weak_ptr(model)] {
     if (const auto alive = weak.lock())
       refuse_new_parameters(wrapper, *alive, sharding::is_taken_over);
   };

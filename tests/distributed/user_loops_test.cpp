@@ -311,6 +311,7 @@ Tensor recomputed(const nn::Handle<Block>& block, const Tensor& x) {
 struct Reentrant : Stack {
   using Stack::Stack;
   /// A negative entry of the route stands for a recomputed block, counted from the end.
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): a handle calls this one
   Tensor forward(const Tensor& input) const {
     Tensor x = input * scale;
     for (const std::int64_t i : route) x = i < 0 ? recomputed((*blocks)[i], x) : (*blocks)[i](x);

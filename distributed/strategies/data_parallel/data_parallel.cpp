@@ -150,10 +150,11 @@ void Replicas::check_children() const {
   model_.apply([&](const nn::Module& module) {
     for (const auto& [name, child] : module.named_children()) {
       check(
-          copies_.empty() || (next < children_.size() && children_[next++] == child),
+          copies_.empty() || (next < children_.size() && children_[next] == child),
           "DataParallel: module {} was added or replaced after the replicas were made; do that in "
           "the factory",
           child->path());
+      ++next;
     }
   });
 }
