@@ -33,12 +33,16 @@ struct Windows {
   auto operator<=>(const Windows&) const = default;
 };
 
-/// A step of max pooling, where `best_place` starts at -1. The first wins a tie, and NaN wins.
+/// A step of max pooling, in which a place of -1 stands for none. The first wins a tie, and NaN
+/// wins.
 template <class T>
 SHARDGRAD_INLINE void keep_largest(T value, std::int32_t place, T& best, std::int32_t& best_place) {
-  const bool wins = value > best || value != value || best_place < 0;
-  best = wins ? value : best;
-  best_place = wins ? place : best_place;
+  const T old = best;
+  const std::int32_t old_place = best_place;
+  // NOLINTNEXTLINE(readability-implicit-bool-conversion): && and || would branch, and not vectorise
+  const bool wins = (place >= 0) & ((value > old) | (value != value) | (old_place < 0));
+  best = wins ? value : old;
+  best_place = wins ? place : old_place;
 }
 
 /// All that a vendor's plan for a convolution depends on.
