@@ -127,8 +127,8 @@ const std::vector<Step> ways_out{
 
 }  // namespace
 
-Block::Block(Dice& dice, bool only_plain, nn::Handle<nn::Dropout> shared)
-    : head(dice.one_in(2) ? 2 : 4 + 2 * dice.below(2)), drop(std::move(shared)) {
+Block::Block(Dice& dice, int degree, bool only_plain, nn::Handle<nn::Dropout> shared)
+    : head(dice.one_in(2) ? 2 : hidden / degree), drop(std::move(shared)) {
   for (const Tensor& parameter : {scale, gain, head_gain}) nn::init::uniform_(parameter, 0.5, 1.5);
   if (dice.one_in(6)) gate->weight = up->weight;
   steps.push_back(ways_in[dice.below(ways_in.size())]);
@@ -145,14 +145,14 @@ Tensor Block::forward(const Tensor& x) const {
   return x + tanh(h);
 }
 
-Model::Model(unsigned seed, bool blocks_may_share) {
+Model::Model(unsigned seed, int degree, bool blocks_may_share) {
   using enum dist::TensorSplit;
   Dice dice(seed);
   recompute = dice.one_in(3);
   loss = dice.below(3);
   const bool only_plain = dice.one_in(3);
   for (int count = 2 + dice.below(2); count > 0; --count)
-    blocks->append(nn::make<Block>(dice, only_plain, drop));
+    blocks->append(nn::make<Block>(dice, degree, only_plain, drop));
   if (dice.one_in(3) && blocks_may_share) {
     (*blocks)[-1]->gain = (*blocks)[0]->gain;
     (*blocks)[-1]->down->weight = (*blocks)[0]->down->weight;

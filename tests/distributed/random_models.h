@@ -39,7 +39,7 @@ struct Step {
 
 /// A step into the hidden features, a few on them, and one out of them.
 struct Block : sg::nn::Module {
-  Block(Dice& dice, bool only_plain, sg::nn::Handle<sg::nn::Dropout> shared);
+  Block(Dice& dice, int degree, bool only_plain, sg::nn::Handle<sg::nn::Dropout> shared);
   sg::Tensor forward(const sg::Tensor& x) const;
 
   std::vector<Step> steps;
@@ -58,8 +58,9 @@ struct Block : sg::nn::Module {
 };
 
 struct Model : sg::nn::Module {
+  /// The tensor-parallel `degree` divides the heads, and half of the blocks have just that many.
   /// Blocks share parameters only if they may: pipeline stages in the middle cannot.
-  Model(unsigned seed, bool blocks_may_share);
+  Model(unsigned seed, int degree, bool blocks_may_share);
   sg::Tensor forward(const sg::dist::Stage& stage, sg::Tensor x, const sg::Tensor& targets) const;
 
   bool plain() const;

@@ -37,7 +37,7 @@ Layout layout_for(unsigned seed) {
 
 sg::nn::Handle<Model> make_model(unsigned seed) {
   sg::manual_seed(seed);
-  auto model = sg::nn::make<Model>(seed, layout_for(seed).pp == 1);
+  auto model = sg::nn::make<Model>(seed, layout_for(seed).tp, layout_for(seed).pp == 1);
   model->to(sg::float64);
   return model;
 }
