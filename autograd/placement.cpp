@@ -88,6 +88,8 @@ void initialise(const Tensor& tensor, Initializer initializer) {
     *impl_of(tensor).pending = initializer;
     return;
   }
+  if (initializer.distribution && source_of(impl_of(tensor)) != Source::parameters)
+    impl_of(tensor).source = Source::drawn;
   apply(initializer, tensor, local_value(tensor));
   local_value(tensor).storage().bump_version();
 }

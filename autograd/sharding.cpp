@@ -42,6 +42,8 @@ bool sharding::shares_memory(const Tensor& a, const Tensor& b) {
 
 void sharding::count_as(const Tensor& tensor, MemoryKind kind) {
   impl_of(tensor).array.storage().classify(kind);
+  // How a parameter's first values were made says nothing about its later ones.
+  if (kind == MemoryKind::weights) impl_of(tensor).source = detail::Source::unknown;
 }
 
 bool sharding::is_elsewhere(const Tensor& tensor) { return detail::is_elsewhere(tensor); }

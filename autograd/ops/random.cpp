@@ -152,10 +152,15 @@ Tensor dropout(const Tensor& x, double p, bool training) {
   const Tensor keep = part_for(x, draw(Distribution::bernoulli, 1 - p, 0, split::whole_shape(x),
                                        {.dtype = boolean, .device = x.device()}, x));
   const double scale = p == 1 ? 0 : 1 / (1 - p);
-  if (!tagged(x)) return apply_dropout(x, keep, scale);
-  return split::elementwise("dropout", x, [&](const Tensor& own) {
-    return apply_dropout(own, split::untagged(keep), scale);
-  });
+  if (tagged(x)) {
+    return split::elementwise("dropout", x, [&](const Tensor& own) {
+      return apply_dropout(own, split::untagged(keep), scale);
+    });
+  }
+  Tensor result = apply_dropout(x, keep, scale);
+  // Dropout of a constant, such as ones, is how programs draw a mask.
+  if (source_of(impl_of(x)) == Source::unknown) impl_of(result).source = Source::drawn;
+  return result;
 }
 
 }  // namespace shardgrad

@@ -89,11 +89,15 @@ bool is_in_whole_sizes(const char* op, const Tensor& x, const Shape& shape, std:
   const auto from_part =
       even && !by_chance ? distance(shape, open, x.shape(), of(x)->dim) : std::nullopt;
   const auto from_whole = distance(shape, open, whole_shape(x), of(x)->dim);
-  if (!from_part && !from_whole)
+  if (!from_part && !from_whole) {
     refuse(op, x,
-           fmt::format("tell whether {} counts all heads or this rank's (give every size, or -1 "
-                       "for the dimension that is split)",
-                       shape));
+           count % others != 0 && !is_last
+               ? fmt::format("give each rank whole heads of {} ({} ranks must divide the heads)",
+                             shape, of(x)->group->size())
+               : fmt::format("tell whether {} counts all heads or this rank's (give every size, or "
+                             "-1 for the dimension that is split)",
+                             shape));
+  }
   return from_whole && from_whole <= from_part.value_or(*from_whole);
 }
 

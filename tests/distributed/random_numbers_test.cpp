@@ -47,8 +47,12 @@ std::size_t distinct_rows(const Numbers& numbers, std::int64_t length) {
 TEST(RandomNumbers, DifferForEverySampleWhereverTheBatchDimensionIs) {
   const std::vector<std::function<Tensor(const Tensor&)>> time_first{
       [](const Tensor& x) { return sg::dropout(x.transpose(0, 1), 0.5); },
-      [](const Tensor& x) { return sg::dropout(x.transpose(0, 1).reshape({5, -1}), 0.5); },
-      [](const Tensor& x) { return sg::rand({5, x.size(0), 64}); }};
+      [](const Tensor& x) {
+        return sg::dropout(x.transpose(0, 1).reshape({5, -1}), 0.5);
+      },
+      [](const Tensor& x) {
+        return sg::rand({5, x.size(0), 64});
+      }};
   for (const auto& body : time_first) {
     EXPECT_EQ(distinct_rows(joined(per_share(3, ones(), 1, body)), 64), 30);
     EXPECT_EQ(distinct_rows(joined(per_share(1, ones(), 2, body)), 64), 30);
@@ -61,6 +65,16 @@ TEST(RandomNumbers, AreTheSameForAllSamplesOnAWeight) {
   };
   const Numbers alone = per_share(1, ones(), 1, body)[0];
   EXPECT_THAT(per_share(3, ones(), 1, body), testing::Each(alone));
+}
+
+TEST(RandomNumbers, AreTheSameForAllSamplesOnAParameterThatWasDrawn) {
+  struct Drawn : nn::Module {
+    Tensor& weight = add_parameter("weight", sg::rand({6, 64}) + 1);
+  };
+  const auto body = [](const Tensor& /*x*/) {
+    return (sg::dropout(Drawn().weight, 0.5) > 0).to(sg::float32);
+  };
+  EXPECT_THAT(per_share(3, ones(), 1, body), testing::Each(per_share(1, ones(), 1, body)[0]));
 }
 
 TEST(RandomNumbers, FollowTheSamplesOfAParameterThatIsExpandedToThem) {
@@ -133,8 +147,7 @@ TEST(RandomNumbers, DoNotChangeForALoopThatDrewNone) {
     sg::manual_seed(1);
     const Numbers expected = epoch_of_masks(world);
     sg::manual_seed(1);
-    for (const auto& [x, y, weight] : dist::DataLoader(ones(), world, {.global_batch = 6}))
-      x.sum();
+    for (const auto& [x, y, weight] : dist::DataLoader(ones(), world, {.global_batch = 6})) x.sum();
     EXPECT_EQ(epoch_of_masks(world), expected);
   });
 }

@@ -142,10 +142,22 @@ TEST(SplitBlocks, RefuseWhatWouldSeeOnePartAloneAndNameTheRemedy) {
   expect_refusal(BETWEEN(through_memory(h)), {"my_op", "own_part"});
   expect_refusal(BETWEEN(h * h.to_vector<float>()[0]), {"to_vector", "own_part"});
   expect_refusal(BETWEEN(h * (sg::rand(h.shape()) > 0.5)), {"mul", "rand_like"});
+  expect_refusal(BETWEEN(h * sg::dropout(sg::ones({h.size(0), 1, h.size(2)}), 0.5)),
+                 {"mul", "full_shape"});
+  expect_refusal(BLOCK(const Tensor h = m.up(x); const Tensor noise = sg::empty(h.shape());
+                       nn::init::normal_(noise); return m.down(h + noise)),
+                 {"add", "randn_like"});
 
   expect_as_one_rank(BETWEEN(gated(sg::make_whole(h))));
   expect_as_one_rank(BETWEEN(sg::softmax(sg::split_like(through_memory(sg::own_part(h)), h), -1)));
   expect_as_one_rank(BETWEEN(h * (sg::rand_like(h) > 0.5) + sg::randn(h.full_shape())));
+  expect_as_one_rank(BETWEEN(h * sg::dropout(sg::ones({h.size(0), 1, hidden}), 0.5)));
+}
+
+TEST(SplitBlocks, SayWhenThereAreMoreRanksThanHeads) {
+  const UserBlock::Body two_key_heads = BLOCK(return in_heads(m.key(x)).flatten(2));
+  const auto on_four = [&](ProcessGroup& world) { train(two_key_heads, world, 4, {}); };
+  EXPECT_TRUE(fails_with([&] { on_ranks(4, on_four); }, {"view", "4 ranks must divide the heads"}));
 }
 
 TEST(SplitBlocks, DropWhatOneRankDrops) {
