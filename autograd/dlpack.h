@@ -42,7 +42,7 @@ Managed* to_dlpack(const Tensor& x) {
     Tensor tensor;
     Shape shape = tensor.shape();
     Shape strides = tensor.strides();
-    Managed managed{};
+    Managed managed{};  // NOLINT(bugprone-invalid-enum-default-initialization): set below
   };
   const bool on_gpu = x.device().type == DeviceType::cuda;
   if (on_gpu) cuda::synchronize(x.device());

@@ -125,7 +125,8 @@ class Pass {
 
   /// Several inputs may share one gradient, so code that could write to it gets its own.
   static Array writable(Array grad) {
-    return !grad.defined() || grad.sole_owner() ? grad : kernels::clone(grad, grad.dtype());
+    if (grad.defined() && !grad.sole_owner()) grad = kernels::clone(grad, grad.dtype());
+    return grad;
   }
 
   State& state(const Edge& edge) { return states_.at(edge.node.get()); }

@@ -34,11 +34,12 @@ namespace ops {
 /// views, and any graph that has saved it; `clone()` gives a tensor that needs none of this care.
 template <class T>
   requires(!std::is_const_v<T>)
-Tensor from_blob(T* data, const Shape& shape, BlobOptions options = {}) {
+Tensor from_blob(T* data, const Shape& shape, const BlobOptions& options = {}) {
   if constexpr (Element<T>) {
     return detail::over_memory(data, detail::dtype_of<T>, shape, options);
+  } else if constexpr (std::is_void_v<T>) {
+    return detail::over_memory(data, options.dtype.value_or(float32), shape, options);
   } else {
-    if constexpr (std::is_void_v<T>) options.dtype = options.dtype.value_or(float32);
     return detail::over_memory(data, std::nullopt, shape, options);
   }
 }

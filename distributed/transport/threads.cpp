@@ -48,7 +48,7 @@ bool ThreadHub::collect(std::vector<Transfer>& incoming, const Exchange& exchang
   }
   if (exchange.consume) exchange.consume();
   lock.lock();
-  for (const Transfer& in : arrived) in.mailbox->stage = Stage::empty;
+  for (const Transfer& in : arrived) *in.mailbox = {};
   incoming.erase(first_arrived, incoming.end());
   changed_.notify_all();
   return true;
@@ -61,21 +61,28 @@ std::vector<int> ThreadHub::run(int rank, Exchange& exchange, Clock::time_point 
   for (Message& message : exchange.sends) {
     if (message.bytes.empty()) continue;
     outgoing.push_back({&message, &mailboxes_[{message.channel, rank, message.peer}]});
-    *outgoing.back().mailbox = {message.bytes, Stage::posted};
+    outgoing.back().mailbox->message = message.bytes;
+    outgoing.back().mailbox->stage = Stage::posted;
   }
   for (Message& message : exchange.receives) {
-    if (!message.bytes.empty())
-      incoming.push_back({&message, &mailboxes_[{message.channel, message.peer, rank}]});
+    if (message.bytes.empty()) continue;
+    incoming.push_back({&message, &mailboxes_[{message.channel, message.peer, rank}]});
+    incoming.back().mailbox->receiver_waits = true;
   }
   changed_.notify_all();
 
+  const auto is_awaited = [](const Transfer& out) { return out.mailbox->receiver_waits; };
   while (true) {
     if (collect(incoming, exchange, lock)) continue;
     std::erase_if(outgoing, [](const Transfer& out) { return out.mailbox->stage == Stage::empty; });
     if (incoming.empty() && outgoing.empty()) return {};
-    if (failed_rank_ || Clock::now() >= deadline) break;
+    // An exchange that all have reached is finished, so that each rank learns what the others sent.
+    const bool all_reached = incoming.empty() && std::ranges::all_of(outgoing, is_awaited);
+    if ((failed_rank_ && !all_reached) || Clock::now() >= deadline) break;
     changed_.wait_until(lock, deadline);
   }
+  for (const Transfer& in : incoming) in.mailbox->receiver_waits = false;
+  changed_.notify_all();
 
   std::vector<int> absent;
   for (const Transfer& late : incoming.empty() ? outgoing : incoming) {

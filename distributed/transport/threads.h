@@ -28,6 +28,7 @@ class ThreadHub : public std::enable_shared_from_this<ThreadHub> {
   struct Mailbox {
     Bytes message;
     Stage stage = Stage::empty;
+    bool receiver_waits = false;
   };
 
   struct Transfer {

@@ -47,12 +47,8 @@ std::size_t distinct_rows(const Numbers& numbers, std::int64_t length) {
 TEST(RandomNumbers, DifferForEverySampleWhereverTheBatchDimensionIs) {
   const std::vector<std::function<Tensor(const Tensor&)>> time_first{
       [](const Tensor& x) { return sg::dropout(x.transpose(0, 1), 0.5); },
-      [](const Tensor& x) {
-        return sg::dropout(x.transpose(0, 1).reshape({5, -1}), 0.5);
-      },
-      [](const Tensor& x) {
-        return sg::rand({5, x.size(0), 64});
-      }};
+      [](const Tensor& x) { return sg::dropout(x.transpose(0, 1).reshape({5, -1}), 0.5); },
+      [](const Tensor& x) { return sg::rand({5, x.size(0), 64}); }};
   for (const auto& body : time_first) {
     EXPECT_EQ(distinct_rows(joined(per_share(3, ones(), 1, body)), 64), 30);
     EXPECT_EQ(distinct_rows(joined(per_share(1, ones(), 2, body)), 64), 30);

@@ -102,7 +102,7 @@ TEST(CheckOp, PassesRightOps) {
   check_op(cube_with(cube_formula), cube_formula, {example()});
   check_op(cube_with(cube_formula), cube_loop, {example()});
   check_op(cube_formula, cube_formula, {example() * 3}, {.dtypes = {sg::int64, sg::int32}});
-  check_op([](auto x, auto rows) { return sg::embedding(rows, x); },
+  check_op([](const auto& x, const auto& rows) { return sg::embedding(rows, x); },
            [](const Tensor& x, const Tensor& rows) { return index_select(x, 0, rows); },
            {example(), sg::tensor({1, 0, 1, 1})});
   check_op([](const Tensor& x) { return max(x, 1); },

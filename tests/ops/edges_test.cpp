@@ -51,7 +51,8 @@ TEST(Edges, sort_keeps_equal_values_in_order) {
     for (const bool descending : {false, true}) {
       Integers order(n);
       std::iota(order.begin(), order.end(), 0);
-      std::ranges::stable_sort(order, {}, [&](auto i) { return descending ? -keys[i] : keys[i]; });
+      std::ranges::sort(order, {},
+                        [&](auto i) { return std::pair(descending ? -keys[i] : keys[i], i); });
       EXPECT_EQ(sg::argsort(x, 0, descending).to_vector<std::int64_t>(), order);
     }
   }

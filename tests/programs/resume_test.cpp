@@ -143,8 +143,9 @@ TEST_F(Resume, ASignalSavesWithoutItsPipeAndNohupStillHolds) {
 
 TEST_F(Resume, TheLauncherLetsTheRanksSaveWhenItsPipeCloses) {
   if (!have_gloo()) GTEST_SKIP() << "this build has no Gloo";
-  const Outcome outcome = run(Words{"bash", "-c", R"(exec "$@" > >(head -2))", "bash"} + launcher(2) +
-                              Words{"--label"} + model + saving + words_of("--steps 1000000"));
+  const Outcome outcome =
+      run(Words{"bash", "-c", R"(exec "$@" > >(head -2))", "bash"} + launcher(2) +
+          Words{"--label"} + model + saving + words_of("--steps 1000000"));
   EXPECT_EQ(outcome.status, 0) << outcome.err;
   EXPECT_GT(newest_step(), 0);
 }

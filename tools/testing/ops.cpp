@@ -60,6 +60,17 @@ Tensor first_row_expanded(const Tensor& x) {
   return x.dim() < 2 ? x : x.slice(0, 0, 1).expand(x.shape());
 }
 
+/// An op gets a contiguous copy of a gradient that the caller still holds, so another op arranges
+/// it.
+void backward_arranged(const Tensor& output, const Tensor& gradient, const Change& arrange) {
+  const Tensor relayed = [&] {
+    autograd::Op op("arrange", {output});
+    return op.finish(output.clone(),
+                     [&](autograd::Backward& back) { back.add_grad(0, arrange(gradient)); });
+  }();
+  relayed.backward(gradient, {.retain_graph = true});
+}
+
 /// Forward and backward, with inputs and output gradients laid out in memory by `arrange`.
 Answer answer_of(const Function& op, const Tensors& inputs,
                  const Change& arrange = &Tensor::clone) {
@@ -68,8 +79,7 @@ Answer answer_of(const Function& op, const Tensors& inputs,
   Answer answer{op(leaves)};
   for (std::size_t i = 0; i < answer.outputs.size(); ++i) {
     const Tensor& output = answer.outputs[i];
-    if (output.requires_grad())
-      output.backward(arrange(output_gradient(output, i)), {.retain_graph = true});
+    if (output.requires_grad()) backward_arranged(output, output_gradient(output, i), arrange);
   }
   for (const Tensor& leaf : leaves) {
     if (leaf.requires_grad())
