@@ -6,6 +6,7 @@
 
 #include "shardgrad/autograd/gradcheck.h"
 #include "shardgrad/autograd/modes.h"
+#include "shardgrad/autograd/op.h"
 #include "shardgrad/autograd/ops/creation.h"
 #include "shardgrad/autograd/ops/elementwise.h"
 #include "shardgrad/core/cuda.h"
