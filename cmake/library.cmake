@@ -8,12 +8,14 @@ list(REMOVE_ITEM SHARDGRAD_PUBLIC_HEADERS
   autograd/anomaly.h autograd/leaf.h autograd/node.h autograd/placement.h
   autograd/tensor_impl.h autograd/ops/support.h optim/gradients.h optim/state_reader.h
   distributed/training/choices.h distributed/training/rates.h distributed/training/reporter.h
-  distributed/training/review.h)
+  distributed/training/review.h distributed/training/memory_check.h distributed/training/records.h
+  distributed/training/saver.h distributed/training/time_limit.h)
 list(PREPEND SHARDGRAD_PUBLIC_HEADERS
   core/cuda.h core/device.h core/dtype.h core/error.h core/file.h core/json.h core/memory.h
   core/scalar.h core/scoped.h core/shape.h core/trace.h
   kernels/threads.h
-  distributed/data/dataset.h distributed/data/loader.h distributed/data/sampler.h)
+  distributed/data/dataset.h distributed/data/loader.h distributed/data/sampler.h
+  distributed/state/checkpoint.h)
 
 # These are public too, and can also be included without their folder: "shardgrad/distributed/ddp.h".
 set(SHARDGRAD_SHORT_HEADERS

@@ -100,6 +100,12 @@ std::shared_ptr<Communicator> Communicator::split(int color, int key) {
   return family->groups.emplace_back(std::move(group));
 }
 
+std::shared_ptr<Communicator> Communicator::twin() {
+  std::shared_ptr<Communicator> group = split(0, 0);
+  group->counters_->parent = nullptr;
+  return group;
+}
+
 CommStats Communicator::stats() const {
   CommStats stats = counters_->calls;
   stats.bytes_sent = counters_->bytes_sent;
@@ -149,6 +155,25 @@ Array Communicator::gather_unequal(const Array& own, std::string_view label) {
   Array whole({bytes / element_size(own.dtype())}, own.dtype(), own.device());
   submit({Collective::all_gather, whole, label}, own, whole, std::move(routes)).wait();
   return whole;
+}
+
+std::vector<Array> Communicator::gather_to_first(const Array& own, std::string_view label) {
+  count(&CommStats::all_gathers);
+  const std::vector<std::int64_t> lengths = share_lengths({own.nbytes()}, label);
+  std::vector<Route> routes(size());
+  routes[0].sent = {0, own.nbytes()};
+  std::int64_t bytes = 0;
+  for (int peer = 0; peer < size() && rank_ == 0; bytes += lengths[peer++])
+    routes[peer].received = {bytes, lengths[peer]};
+  const Array all({bytes}, uint8, cpu);
+  Signature signature(Collective::all_to_all, own, label);
+  signature.count = std::reduce(lengths.begin(), lengths.end());  // the same on all ranks
+  submit(signature, own, all, routes).wait();
+
+  std::vector<Array> parts;
+  for (int peer = 0; peer < size() && rank_ == 0; ++peer)
+    parts.push_back(all.narrow(0, routes[peer].received.first, lengths[peer]));
+  return parts;
 }
 
 Work Communicator::all_to_all(const Array& output, const Array& input, std::string_view label) {

@@ -61,6 +61,8 @@ class Communicator final : public ShardGroup {
   dist::Work all_gather(const Array& whole, const Array& own, std::string_view label);
   /// Every rank's `own`, of any length, as one flat array.
   Array gather_unequal(const Array& own, std::string_view label) override;
+  /// The same for bytes on the host, which only rank 0 gets.
+  std::vector<Array> gather_to_first(const Array& own, std::string_view label);
   dist::Work all_to_all(const Array& output, const Array& input, std::string_view label);
   /// Sends rank r the next `counts[r]` elements of `input`. Returns what each rank sent here.
   std::vector<Array> exchange_unequal(const Array& input, const std::vector<std::int64_t>& counts,
@@ -75,6 +77,8 @@ class Communicator final : public ShardGroup {
   void gather_from_ranks(const Array& all, const Array& own) override;
 
   std::shared_ptr<Communicator> split(int color, int key);
+  /// The same ranks, for another thread to use. Its calls are not in this group's statistics.
+  std::shared_ptr<Communicator> twin();
   /// The world's last call. A rank that still expects something of this one learns at once.
   void leave();
 

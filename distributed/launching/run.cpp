@@ -13,6 +13,7 @@
 #include "shardgrad/core/scoped.h"
 #include "shardgrad/distributed/groups/communicator.h"
 #include "shardgrad/distributed/launching/environment.h"
+#include "shardgrad/distributed/launching/late_failure.h"
 #include "shardgrad/distributed/transport/cores.h"
 #include "shardgrad/distributed/transport/gloo.h"
 #include "shardgrad/distributed/transport/mpi.h"
@@ -27,6 +28,8 @@ using Body = std::function<void(dist::ProcessGroup&)>;
 using namespace std::chrono_literals;
 
 constexpr int most_thread_ranks = 1024;
+
+thread_local std::string late_failure;
 
 int threads_per_rank(const dist::RunOptions& options, int ranks_sharing_cores) {
   if (options.threads != 0) return options.threads;
@@ -69,6 +72,7 @@ bool is_peer_failure(const std::exception_ptr& failure) {
 void run_rank(const Body& body, std::unique_ptr<Transport> transport, int threads,
               const JobSettings& settings, const std::function<void()>& on_failure) {
   const Scoped identity(this_rank(), RankIdentity{transport->rank(), transport->size()});
+  const Scoped none_yet(late_failure, std::string());
   const int previous_threads = get_num_threads();
   std::shared_ptr<Communicator> communicator;
   try {
@@ -77,6 +81,7 @@ void run_rank(const Body& body, std::unique_ptr<Transport> transport, int thread
     dist::ProcessGroup world(communicator);
     body(world);
     communicator->leave();
+    check(late_failure.empty(), "{}", late_failure);
   } catch (...) {
     on_failure();
   }
@@ -196,6 +201,10 @@ class ThreadJob {
 };
 
 }  // namespace
+
+void fail_at_end(const std::string& message) {
+  if (late_failure.empty()) late_failure = message;
+}
 
 int run_as_main(const std::function<int(dist::ProcessGroup&)>& body,
                 const dist::RunOptions& options) {

@@ -1,17 +1,21 @@
 #include "shardgrad/distributed/state/checkpointer.h"
 
-#include <nlohmann/json.hpp>
-#include <random>
-#include <set>
+#include <future>
 
-#include "shardgrad/autograd/ops/creation.h"
-#include "shardgrad/autograd/ops/elementwise.h"
-#include "shardgrad/autograd/ops/reductions.h"
+#include "shardgrad/autograd/ops/indexing.h"
 #include "shardgrad/autograd/tensor_impl.h"
-#include "shardgrad/core/file.h"
 #include "shardgrad/core/random.h"
+#include "shardgrad/core/rank.h"
+#include "shardgrad/distributed/data/share.h"
+#include "shardgrad/distributed/groups/communicator.h"
+#include "shardgrad/distributed/launching/late_failure.h"
+#include "shardgrad/distributed/state/checkpoint.h"
 #include "shardgrad/distributed/state/folder.h"
+#include "shardgrad/distributed/state/random_state.h"
 #include "shardgrad/distributed/state/shards.h"
+#include "shardgrad/distributed/state/verdict.h"
+#include "shardgrad/distributed/state/writer.h"
+#include "shardgrad/kernels/threads.h"
 
 namespace shardgrad::dist {
 namespace {
@@ -22,139 +26,96 @@ using Json = nlohmann::json;
 
 constexpr const char* random_part = "random";
 
-std::string without_rank(const std::string& message) {
-  return message.substr(0, message.rfind(" (rank "));
+std::string cannot_save(const CheckpointWriter& writer) {
+  return fmt::format("cannot save step {} in {}", writer.step, writer.folder.string());
 }
 
-/// What every rank's `action` returned. If one threw, all throw its message, so none goes on alone.
-class Verdict {
- public:
-  Verdict(const ProcessGroup& world, const std::string& label, const std::function<Json()>& action)
-      : results_(world.size()) {
-    Json own;
-    try {
-      own["result"] = action();
-    } catch (const std::exception& failure) {
-      own["error"] = failure.what();
-      own["fatal"] = dynamic_cast<const NewerFormat*>(&failure) != nullptr;
-    }
-    std::vector<std::uint8_t> bytes = Json::to_cbor(own);
-    const Tensor longest = tensor(std::ssize(bytes));
-    world.all_reduce_async(longest, ReduceOp::max, label).wait();
-    bytes.resize(longest.item<std::int64_t>());
-    const Tensor all = empty({world.size(), std::ssize(bytes)}, {.dtype = uint8});
-    world.all_gather_async(all, from_data(bytes), label).wait();
-    for (int rank = world.size() - 1; rank >= 0; --rank) {
-      Json report = Json::from_cbor(all[rank].to_vector<std::uint8_t>(), false);
-      if (report.contains("error")) error = without_rank(report["error"]);
-      fatal = fatal || report.value("fatal", false);
-      results_[rank] = std::move(report["result"]);
-    }
-  }
-
-  /// By rank.
-  std::vector<Json> results(const std::string& context) const {
-    check(error.empty(), "{}: {}", context, error);
-    return results_;
-  }
-
-  std::string error;
-  bool fatal = false;
-
- private:
-  std::vector<Json> results_;
-};
-
-std::string new_run_id() {
-  return fmt::format("{:08x}{:08x}", std::random_device()(), std::random_device()());
+/// Only rank 0 knows how a save has ended, so this tells the others.
+fs::path share_result(const ProcessGroup& world, const std::string& context,
+                      const std::function<fs::path()>& finish) {
+  return Verdict(world, "the end of a save", [&] { return finish().string(); })
+      .decision(context)
+      .get<std::string>();
 }
 
-StateDict random_state(int rank) {
-  const auto [seed, draws, parameters] = Generator::current().counters;
-  const std::array counters{seed, draws, parameters};
-  StateDict state{{std::to_string(rank),
-                   from_data(std::vector<std::int64_t>(counters.begin(), counters.end()))}};
-  std::vector<std::int64_t> loops;
-  for (const auto& [key, passes] : LoopHistory::current().passes)
-    loops.insert(loops.end(), {static_cast<std::int64_t>(key), passes});
-  if (!loops.empty()) state[fmt::format("loops.{}", rank)] = from_data(loops, {-1, 2});
-  return state;
+/// The keys of a part for which some rank saved a value of its own, with the values by rank.
+std::map<std::string, std::map<int, Tensor>> own_values(const StateDict& state,
+                                                        const std::string& part, int savers) {
+  std::map<std::string, std::map<int, Tensor>> values;
+  for (int saver = 0; saver < savers; ++saver) {
+    for (const auto& [key, value] : part_of(state, own_name(part, saver)))
+      values[key][saver] = value;
+  }
+  return values;
 }
 
-/// A rank that did not exist then takes rank 0's counters, with which it draws numbers of its own.
-void load_random_state(const StateDict& state, int rank) {
-  const auto saved = state.find(state.contains(std::to_string(rank)) ? std::to_string(rank) : "0");
-  check(saved != state.end() && saved->second.shape() == Shape{3}, "it has no random state");
-  const std::vector<std::int64_t> counters = saved->second.to_vector<std::int64_t>();
-  const auto counter = [&](int i) { return static_cast<std::uint64_t>(counters[i]); };
-  Generator::current().counters = {counter(0), counter(1), counter(2)};
-
-  // A pipeline stage that draws nothing counts no loops, so every rank takes what any has counted.
-  auto& passes = LoopHistory::current().passes = {};
-  for (const auto& [name, saved_loops] : state) {
-    if (!name.starts_with("loops.")) continue;
-    check(saved_loops.dim() == 2 && saved_loops.size(1) == 2, "its random state is misshapen");
-    const std::vector<std::int64_t> loops = saved_loops.to_vector<std::int64_t>();
-    for (std::size_t i = 0; i < loops.size(); i += 2)
-      passes[loops[i]] = std::max(passes[loops[i]], loops[i + 1]);
+/// This rank's equal share of the rows of all `pieces`. It reads only those that it needs.
+Tensor share_of_rows(const std::vector<Tensor>& pieces, const ProcessGroup& world) {
+  const auto rows_in = [](const Tensor& piece) { return piece.dim() == 0 ? 1 : piece.size(0); };
+  std::int64_t total = 0;
+  for (const Tensor& piece : pieces) total += rows_in(piece);
+  const Share share = Share::equal(total, world.rank(), world.size());
+  std::vector<Tensor> taken;
+  std::int64_t end = 0;
+  for (const Tensor& piece : pieces) {
+    const std::int64_t start = std::exchange(end, end + rows_in(piece));
+    const std::int64_t from = std::max(share.first, start);
+    const std::int64_t to = std::min(share.end(), end);
+    if (from < to)
+      taken.push_back(
+          (piece.dim() == 0 ? piece.view({1}) : piece).slice(0, from - start, to - start));
   }
-}
-
-/// For each tensor: its dtype, its shape, and a number that is equal for equal parts of it.
-Json describe(const StateDict& state) {
-  Json listing = Json::object();
-  for (const auto& [name, value] : state) {
-    const Tensor local = value.local();
-    check(!is_floating_point(local.dtype()) || !any(isnan(local)).item<bool>(), "{} holds NaN",
-          name);
-    const Placement placement = placement_of(value);
-    std::uint64_t part = 0;
-    for (const Run& run : placement.runs) part = derive_key(derive_key(part, run.first), run.count);
-    listing[name] = {local.dtype(), std::vector(placement.shape.begin(), placement.shape.end()),
-                     part};
-  }
-  return listing;
-}
-
-/// Lists the tensors in the manifest, and returns the parts that no lower rank has too.
-StateDict divide(const StateDict& state, const std::vector<Json>& listings, int rank,
-                 Manifest& manifest) {
-  StateDict own;
-  std::set<std::pair<std::string, std::uint64_t>> taken;
-  for (int holder = 0; holder < std::ssize(listings); ++holder) {
-    for (const auto& [name, facts] : listings[holder].items()) {
-      manifest.tensors.try_emplace(
-          name, Manifest::Entry{facts[0], facts[1].get<std::vector<std::int64_t>>()});
-      if (taken.emplace(name, facts[2]).second && holder == rank &&
-          state.at(name).local().numel() > 0)
-        own[name] = state.at(name);
-    }
-  }
-  return own;
-}
-
-/// The ranks share the reading.
-void verify_files(const fs::path& checkpoint, const Manifest& manifest, const ProcessGroup& world) {
-  int number = 0;
-  for (const auto& [name, expected] : manifest.files) {
-    if (number++ % world.size() != world.rank()) continue;
-    const std::string path = checkpoint / name;
-    const std::int64_t bytes = InputFile(path).size();
-    check(bytes == expected.bytes, "{} is {}: it has {} bytes, not {}", path,
-          bytes < expected.bytes ? "truncated" : "corrupt", bytes, expected.bytes);
-    check(FileSummary::of(path).crc32 == expected.crc32, "{} is corrupt: its checksum differs",
-          path);
-  }
+  if (!taken.empty()) return cat(taken);
+  return (pieces[0].dim() == 0 ? pieces[0].view({1}) : pieces[0]).slice(0, 0, 0);
 }
 
 }  // namespace
 
+/// The save that another thread is writing, if any.
+class Checkpointer::Background {
+ public:
+  Background() = default;
+  Background(const Background&) = delete;
+  Background& operator=(const Background&) = delete;
+  ~Background() {
+    try {
+      if (result_.valid()) result_.get();
+    } catch (const std::exception& failure) {
+      fail_at_end(context_ + ": " + plain_message(failure));
+    }
+  }
+
+  void start(const ProcessGroup& world, CheckpointWriter writer) {
+    if (!group_) group_.emplace(Communicator::of(world)->twin());
+    context_ = cannot_save(writer);
+    auto write = [group = *group_, writer = std::move(writer), identity = this_rank()]() mutable {
+      this_rank() = identity;
+      set_num_threads(1);
+      return CheckpointWriter(std::move(writer)).write(group);
+    };
+    result_ = std::async(std::launch::async, std::move(write));
+  }
+
+  fs::path finish(const ProcessGroup& world) {
+    if (!result_.valid()) return {};
+    return share_result(world, context_, [&] { return result_.get(); });
+  }
+
+ private:
+  std::optional<ProcessGroup> group_;  // of its own, since training goes on using the world
+  std::string context_;
+  std::future<fs::path> result_;
+};
+
 Checkpointer::Checkpointer(ProcessGroup world, CheckpointerOptions options)
-    : world_(std::move(world)), options_(options), run_(new_run_id()) {
+    : world_(std::move(world)),
+      options_(options),
+      run_(std::make_shared<SavedRun>()),
+      background_(std::make_shared<Background>()) {
   check(options.keep >= 0, "Checkpointer: keep cannot be negative, got {}", options.keep);
   const int rank = world_.rank();
   parts_[random_part] = {[rank] { return random_state(rank); },
-                         [rank](const StateDict& state) { load_random_state(state, rank); }};
+                         [rank](const StateDict& state) { load_random_counters(state, rank); }};
 }
 
 void Checkpointer::add_part(const std::string& name, const Part& part) {
@@ -163,137 +124,155 @@ void Checkpointer::add_part(const std::string& name, const Part& part) {
         "Checkpointer: the name '{}' is empty, is taken, or has '.' or '#'", name);
 }
 
-void Checkpointer::take_folder(const fs::path& folder) {
-  folder_lock_ = lock_folder(folder);
-  if (!resumed_.step) return;
-  // Going back to an earlier step starts a new run, since a run prunes only its own checkpoints.
-  for (const auto& [path, manifest] : read_manifests(folder, damaged_)) {
-    if (manifest.run == run_ && manifest.step > *resumed_.step) run_ = new_run_id();
-  }
-}
-
-std::optional<fs::path> Checkpointer::claim(const fs::path& folder) {
+std::optional<fs::path> Checkpointer::claim(const fs::path& folder, std::int64_t bytes) {
+  wait();
   const Json newest =
       Verdict(world_, "claiming a folder", [&] {
         if (world_.rank() != 0) return Json();
-        take_folder(folder);
-        const auto found = read_manifests(folder, damaged_);
+        run_->take(folder);
+        remove_drafts(folder);
+        check_room(folder, bytes);
+        const auto found = read_manifests(folder, run_->damaged);
         std::error_code not_resumed;
-        if (found.empty() || fs::equivalent(found[0].first, resumed_.path, not_resumed))
+        if (found.empty() || fs::equivalent(found[0].first, run_->resumed.path, not_resumed))
           return Json();
         return Json(found[0].first.string());
-      }).results("cannot save")[0];
+      }).decision("cannot save");
   if (newest.is_null()) return std::nullopt;
   return newest.get<std::string>();
 }
 
-fs::path Checkpointer::save(const fs::path& folder, std::int64_t step) {
-  return write(folder, step, false);
-}
-
-fs::path Checkpointer::save_best(const fs::path& folder, std::int64_t step) {
-  return write(folder, step, true);
-}
-
-fs::path Checkpointer::write(const fs::path& folder, std::int64_t step, bool best) {
+CheckpointWriter Checkpointer::prepare(const fs::path& folder, std::int64_t step,
+                                       const SaveOptions& options) {
+  wait();
   check(step >= 0, "save: the step cannot be negative, got {}", step);
-  const std::string label = fmt::format("the checkpoint of step {}", step);
-  const std::string context = fmt::format("cannot save step {} in {}", step, folder.string());
-  const auto on_all = [&](const std::function<Json()>& action) {
-    return Verdict(world_, label, action).results(context);
-  };
-  const auto on_first = [&](const std::function<std::string()>& action) {
-    return on_all([&] { return world_.rank() == 0 ? action() : ""; })[0].get<std::string>();
-  };
-
-  StateDict state;
+  CheckpointWriter writer{folder, step, options_, options, run_};
   for (const auto& [part_name, part] : parts_) {
-    for (auto& [name, value] : part.state())
-      state[fmt::format("{}.{}", part_name, name)] = std::move(value);
+    const StateDict state = part.state();
+    if (part.is_module) writer.layout[part_name] = hash_placement(state);
+    for (const auto& [key, value] : state) {
+      const std::string name = fmt::format("{}.{}", part_name, key);
+      check(value.defined(), "save: {} is undefined", name);
+      const bool is_own = part.spread == Spread::sharded && find_placement(value) == nullptr;
+      writer.state[is_own ? own_name(name, world_.rank()) : name] = value;
+    }
   }
-  Manifest manifest{.step = step, .compressed = options_.compress, .best = best};
-  const StateDict own =
-      divide(state, on_all([&] { return describe(state); }), world_.rank(), manifest);
-
-  const fs::path draft = on_first([&] {
-    take_folder(folder);
-    return begin_checkpoint(folder, step);
-  });
-  manifest.run = run_;
-  resumed_ = {};
-  try {
-    const std::vector<Json> written = on_all([&] {
-      check(fs::is_directory(draft), "rank {} does not see {}; all ranks need one shared folder",
-            world_.rank(), draft.string());
-      const fs::path path = draft / shard_name(world_.rank());
-      write_shard(path, own, options_.compress);
-      const FileSummary summary = FileSummary::of(path);
-      return Json{summary.bytes, summary.crc32};
-    });
-    return on_first([&] {
-      for (int rank = 0; rank < world_.size(); ++rank)
-        manifest.files[shard_name(rank)] = {written[rank][0], written[rank][1]};
-      open_shards(draft, manifest);
-      manifest.write(draft);
-      const fs::path checkpoint = commit_checkpoint(draft);
-      if (best) link_as_best(checkpoint);
-      if (options_.keep > 0) prune_checkpoints(folder, run_, options_.keep, damaged_);
-      return checkpoint.string();
-    });
-  } catch (const Error&) {
-    if (world_.rank() == 0) remove_checkpoint(draft);
-    throw;
-  }
+  return writer;
 }
+
+fs::path Checkpointer::save(const fs::path& folder, std::int64_t step, const SaveOptions& options) {
+  CheckpointWriter writer = prepare(folder, step, options);
+  return share_result(world_, cannot_save(writer), [&] { return writer.write(world_); });
+}
+
+void Checkpointer::save_async(const fs::path& folder, std::int64_t step,
+                              const SaveOptions& options) {
+  CheckpointWriter writer = prepare(folder, step, options);
+  for (auto& [name, value] : writer.state) {
+    const Array& local = local_value(value);
+    const Array copy(local.shape(), local.dtype(), cpu);
+    kernels::copy(local, copy);
+    value = placed_like(value, copy);
+  }
+  background_->start(world_, std::move(writer));
+}
+
+fs::path Checkpointer::wait() { return background_->finish(world_); }
 
 Resumed Checkpointer::resume(const fs::path& folder) {
-  const std::string label = "resuming";
+  wait();
   const std::string context = "cannot resume from " + folder.string();
   const std::vector<std::string> candidates =
-      Verdict(world_, label, [&] {
-        if (world_.rank() != 0) return Json();
-        const std::vector<fs::path> inside = list_checkpoints(folder);
-        const bool is_one = inside.empty() && fs::exists(folder / manifest_name);
-        return is_one ? Json::array({folder.string()})
-                      : Json(std::vector<std::string>(inside.begin(), inside.end()));
-      }).results(context)[0];
+      Verdict(world_, "finding checkpoints", [&] {
+        const auto found = world_.rank() == 0 ? Checkpoint::list(folder) : std::vector<fs::path>();
+        return std::vector<std::string>(found.begin(), found.end());
+      }).decision(context);
 
   Resumed resumed;
   for (const std::string& path : candidates) {
     Manifest manifest;
-    const Verdict whole(world_, label, [&] {
+    const Verdict whole(world_, "verifying a checkpoint", [&] {
       manifest = Manifest::read(path);
-      verify_files(path, manifest, world_);
+      verify_shards(path, manifest, world_.rank(), world_.size());
       return Json();
     });
-    if (!whole.error.empty() && !whole.fatal) {
-      resumed.damaged.push_back(whole.error);
-      damaged_.push_back(fs::weakly_canonical(path));
+    if (!whole.error().empty() && !whole.is_newer_format()) {
+      resumed.damaged.push_back(whole.error());
+      run_->damaged.push_back(fs::weakly_canonical(path));
       continue;
     }
-    whole.results(context);
-    Verdict(world_, label, [&] {
-      load(open_shards(path, manifest));
-      return Json();
-    }).results("cannot resume from " + path);
-    run_ = manifest.run;
-    resumed_ = {manifest.step, path, resumed.damaged};
-    return resumed_;
+    whole.decision(context);
+    resumed.step = manifest.step;
+    resumed.path = path;
+    load(manifest, resumed);
+    run_->id = manifest.run;
+    return run_->resumed = resumed;
   }
   if (!resumed.damaged.empty())
     fail("{}: it holds no whole checkpoint: {}", context, resumed.damaged[0]);
   return resumed;
 }
 
-void Checkpointer::load(const StateDict& state) const {
-  for (const auto& [part_name, part] : parts_) {
-    const std::string prefix = part_name + '.';
-    StateDict own;
-    for (auto entry = state.lower_bound(prefix);
-         entry != state.end() && entry->first.starts_with(prefix); ++entry)
-      own[entry->first.substr(prefix.size())] = entry->second;
-    part.load(own);
+bool Checkpointer::has_layout_of(const Manifest& manifest) const {
+  if (std::ssize(manifest.files) != world_.size()) return false;
+  if (manifest.layout.empty()) return true;
+  LayoutHashes own;
+  for (const auto& [name, part] : parts_) {
+    if (part.is_module && manifest.layout.contains(name)) own[name] = hash_placement(part.state());
   }
+  const auto compare = [&](const std::vector<Json>& reports) {
+    LayoutHashes all;
+    for (const Json& report : reports) add_next_rank(all, report);
+    return std::ranges::includes(manifest.layout, all);
+  };
+  const std::string label = "comparing layouts";
+  return Verdict(world_, label, [&] { return own; }, compare).decision(label);
+}
+
+void Checkpointer::load(const Manifest& manifest, Resumed& resumed) const {
+  const bool same_layout = has_layout_of(manifest);
+  const auto savers = static_cast<int>(manifest.files.size());
+  const auto state_for = [&](const StateDict& all, const std::string& name, Spread spread) {
+    StateDict state = part_of(all, name);
+    const auto differing = own_values(all, name, savers);
+    if (!same_layout && !differing.empty() && spread != Spread::sharded) {
+      check(spread == Spread::replicated,
+            "'{}' differed between the {} ranks that saved it, and this is another layout; resume "
+            "on that one, or add '{}' as Spread::sharded or Spread::replicated",
+            name + '.' + differing.begin()->first, savers, name);
+      resumed.from_one_rank.push_back(name);
+    }
+    for (const auto& [key, by_rank] : differing) {
+      if (same_layout) {
+        if (by_rank.contains(world_.rank())) state[key] = by_rank.at(world_.rank());
+      } else if (spread == Spread::sharded) {
+        std::vector<Tensor> pieces;
+        for (int saver = 0; saver < savers; ++saver) {
+          if (by_rank.contains(saver) || state.contains(key))
+            pieces.push_back(by_rank.contains(saver) ? by_rank.at(saver) : state.at(key));
+        }
+        state[key] = share_of_rows(pieces, world_);
+      } else {
+        state.try_emplace(key, by_rank.begin()->second);
+      }
+    }
+    return state;
+  };
+  const auto load_parts = [&] {
+    const StateDict all = open_shards(resumed.path, manifest, world_.rank(), world_.size());
+    std::map<std::string, StateDict> states;  // all first, so that a refusal changes nothing
+    for (const auto& [name, part] : parts_) states[name] = state_for(all, name, part.spread);
+    for (const auto& [name, part] : parts_) part.load(states[name]);
+    return read_loops(states[random_part], world_.rank(), world_.size());
+  };
+  const auto merge = [](const std::vector<Json>& reports) {
+    LoopCounts all;
+    for (const Json& report : reports) merge_loops(all, report);
+    return all;
+  };
+  LoopHistory::current().passes = Verdict(world_, "loading a checkpoint", load_parts, merge)
+                                      .decision("cannot resume from " + resumed.path.string())
+                                      .get<LoopCounts>();
 }
 
 }  // namespace shardgrad::dist

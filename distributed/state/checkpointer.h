@@ -7,12 +7,28 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <type_traits>
 #include <vector>
 
 #include "shardgrad/autograd/serialize.h"
 #include "shardgrad/distributed/groups/process_group.h"
 
-namespace shardgrad::dist {
+namespace shardgrad {
+namespace nn {
+class Module;
+}
+namespace optim {
+class Optimizer;
+}
+namespace detail {
+struct CheckpointWriter;
+struct Manifest;
+struct SavedRun;
+}  // namespace detail
+
+namespace dist {
+
+class DataLoader;
 
 struct CheckpointerOptions {
   /// How many of this run's checkpoints stay in a folder; 0 for all.
@@ -21,16 +37,38 @@ struct CheckpointerOptions {
   bool compress = false;
 };
 
+struct SaveOptions {
+  /// It stays, beside the newest `keep`, until this run saves another best, and the link "best" in
+  /// its folder points at it.
+  bool best = false;
+  /// Rank 0 calls it once the files are written, on the thread that wrote them. False discards
+  /// them.
+  std::function<bool()> confirm;
+};
+
+/// On the layout that saved, every rank gets its own state back. This says what it gets on another.
+enum class Spread : std::uint8_t {
+  /// What all ranks had. If they differed, resuming is refused.
+  equal,
+  /// What the lowest rank had. This is the rule for modules, optimizers and loaders.
+  replicated,
+  /// An equal share of all ranks' rows, in rank order. A scalar counts as one row.
+  sharded,
+};
+
 struct Resumed {
   /// Null if the folder holds no checkpoint.
   std::optional<std::int64_t> step;
   std::filesystem::path path;
   /// What is wrong with each newer one that was passed over.
   std::vector<std::string> damaged;
+  /// The parts that differed between the ranks of another layout, and are now the lowest rank's.
+  std::vector<std::string> from_one_rank;
 };
 
 /// Saves and restores a whole run, the random state included. Each rank writes what it owns and
 /// reads what it needs, so a checkpoint loads under any layout. All ranks must see the same folder.
+/// Apart from `add`, every call is a collective, and first waits for a save that is under way.
 class Checkpointer {
  public:
   explicit Checkpointer(ProcessGroup world, CheckpointerOptions options = {});
@@ -38,7 +76,7 @@ class Checkpointer {
   /// A module, optimizer, scheduler, scaler or loader, or anything else with `state_dict` and
   /// `load_state_dict`. It must outlive the calls below.
   template <class T>
-  void add(const std::string& name, T& part) {
+  void add(const std::string& name, T& part, std::optional<Spread> spread = {}) {
     const auto state = [&part] {
       if constexpr (requires { part.sharded_state_dict(); }) {
         return part.sharded_state_dict();
@@ -46,42 +84,55 @@ class Checkpointer {
         return part.state_dict();
       }
     };
-    add_part(name, {state, [&part](const StateDict& saved) { part.load_state_dict(saved); }});
+    constexpr bool is_module = std::is_base_of_v<nn::Module, T>;
+    constexpr bool is_replicated =
+        is_module || std::is_base_of_v<optim::Optimizer, T> || std::is_same_v<DataLoader, T>;
+    add_part(name,
+             {state, [&part](const StateDict& saved) { part.load_state_dict(saved); },
+              spread.value_or(is_replicated ? Spread::replicated : Spread::equal), is_module});
   }
 
-  /// A collective. It makes a new checkpoint in `folder`, whole or not at all, and returns its
-  /// path. Only then are old ones removed. State that holds NaN is refused.
-  std::filesystem::path save(const std::filesystem::path& folder, std::int64_t step);
-  /// The same, for the best so far. It stays, beside the newest `keep`, until this run saves
-  /// another best, and `folder`/best links to it.
-  std::filesystem::path save_best(const std::filesystem::path& folder, std::int64_t step);
-  /// A collective, to learn before training what `save` would find: it throws if the folder cannot
-  /// be written, or if another job is saving into it. It returns the folder's newest checkpoint,
-  /// unless that is the one that was resumed.
-  std::optional<std::filesystem::path> claim(const std::filesystem::path& folder);
-  /// A collective. It loads the newest whole checkpoint in `folder`, or `folder` itself if that is
-  /// one. It throws if there are only damaged ones, or if the state does not fit.
+  /// Makes a new checkpoint in `folder`, whole or not at all, and returns its path. Only then are
+  /// old ones removed. State that holds NaN is refused.
+  std::filesystem::path save(const std::filesystem::path& folder, std::int64_t step,
+                             const SaveOptions& options = {});
+  /// The same, but it only copies this rank's state to the host, and another thread writes that.
+  /// The next call throws what went wrong; if there is none, the rank fails when its body ends.
+  void save_async(const std::filesystem::path& folder, std::int64_t step,
+                  const SaveOptions& options = {});
+  /// Returns the path of the checkpoint that `save_async` was writing, or an empty one.
+  std::filesystem::path wait();
+
+  /// To learn before training what `save` would find: it throws if the folder cannot be written or
+  /// has no room for `bytes`, or if another job is saving into it. It returns the folder's newest
+  /// checkpoint, unless that is the one that was resumed.
+  std::optional<std::filesystem::path> claim(const std::filesystem::path& folder,
+                                             std::int64_t bytes = 1);
+  /// Loads the newest whole checkpoint in `folder`, or `folder` itself if that is one. It throws if
+  /// there are only damaged ones, or if the state does not fit.
   Resumed resume(const std::filesystem::path& folder);
 
  private:
   struct Part {
     std::function<StateDict()> state;
     std::function<void(const StateDict&)> load;
+    Spread spread;
+    bool is_module;
   };
+  class Background;
 
   void add_part(const std::string& name, const Part& part);
-  std::filesystem::path write(const std::filesystem::path& folder, std::int64_t step, bool best);
-  /// On rank 0.
-  void take_folder(const std::filesystem::path& folder);
-  void load(const StateDict& state) const;
+  detail::CheckpointWriter prepare(const std::filesystem::path& folder, std::int64_t step,
+                                   const SaveOptions& options);
+  bool has_layout_of(const detail::Manifest& manifest) const;
+  void load(const detail::Manifest& manifest, Resumed& resumed) const;
 
   ProcessGroup world_;
   CheckpointerOptions options_;
   std::map<std::string, Part> parts_;
-  std::string run_;
-  std::vector<std::filesystem::path> damaged_;
-  Resumed resumed_;  // until the next save
-  std::shared_ptr<void> folder_lock_;
+  std::shared_ptr<detail::SavedRun> run_;
+  std::shared_ptr<Background> background_;
 };
 
-}  // namespace shardgrad::dist
+}  // namespace dist
+}  // namespace shardgrad

@@ -103,8 +103,17 @@ std::shared_ptr<void> lock_folder(const fs::path& folder) {
   return lock;
 }
 
+void check_room(const fs::path& folder, std::int64_t bytes) {
+  std::error_code unknown;  // some network file systems give no figures, or zeros
+  const fs::space_info space = fs::space(folder, unknown);
+  const std::uintmax_t room = geteuid() == 0 ? space.free : space.available;
+  check(unknown || space.capacity == 0 || std::cmp_greater_equal(room, bytes),
+        "no space left for {}: it needs at least {:.1f} MB, and {:.1f} MB are free",
+        folder.string(), static_cast<double>(bytes) / 1e6, static_cast<double>(room) / 1e6);
+}
+
 fs::path begin_checkpoint(const fs::path& folder, std::int64_t step) {
-  for (const auto& [number, abandoned] : find(folder, unfinished)) remove_checkpoint(abandoned);
+  remove_drafts(folder);
   std::int64_t last = 0;
   for (const char* suffix : {"", unfinished}) {
     if (const auto found = find(folder, suffix); !found.empty())
@@ -131,6 +140,10 @@ void remove_checkpoint(const fs::path& checkpoint) {
   fs::remove(checkpoint / manifest_name,
              ignored);  // last, so that an interrupted removal is taken up again
   fs::remove(checkpoint, ignored);
+}
+
+void remove_drafts(const fs::path& folder) {
+  for (const auto& [number, abandoned] : find(folder, unfinished)) remove_checkpoint(abandoned);
 }
 
 void link_as_best(const fs::path& checkpoint) {

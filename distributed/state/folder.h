@@ -21,6 +21,9 @@ std::vector<std::pair<std::filesystem::path, Manifest>> read_manifests(
 /// Creates the folder, and keeps other processes from saving into it while the result lives.
 std::shared_ptr<void> lock_folder(const std::filesystem::path& folder);
 
+/// Throws if a file of this size would not fit.
+void check_room(const std::filesystem::path& folder, std::int64_t bytes);
+
 /// Makes the folder of the next checkpoint, under a name that marks it as unfinished.
 std::filesystem::path begin_checkpoint(const std::filesystem::path& folder, std::int64_t step);
 /// Gives it its real name, durably, and returns that.
@@ -28,6 +31,8 @@ std::filesystem::path commit_checkpoint(const std::filesystem::path& draft);
 
 /// Removes the files that a checkpoint consists of, and the folder if nothing else is in it.
 void remove_checkpoint(const std::filesystem::path& checkpoint);
+/// Removes what interrupted saves have left. The caller must hold the lock.
+void remove_drafts(const std::filesystem::path& folder);
 /// Points the link "best" beside a checkpoint at it, where the file system has links.
 void link_as_best(const std::filesystem::path& checkpoint);
 /// Removes all of this run's but the newest `keep` and the best. Damaged ones do not count, and

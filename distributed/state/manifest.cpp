@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <ranges>
 
 #include "shardgrad/core/check.h"
 #include "shardgrad/core/file.h"
@@ -15,7 +16,7 @@ namespace {
 using Json = nlohmann::json;
 
 constexpr const char* format_name = "shardgrad checkpoint";
-constexpr int format_version = 1;
+constexpr int newest_version = 2;
 constexpr std::int64_t largest_manifest = 64 << 20;
 constexpr JsonLimits manifest_limits{.depth = 8, .values = 2'000'000};
 constexpr std::string_view shard_prefix = "shard-";
@@ -65,6 +66,12 @@ bool is_shard_name(std::string_view name) {
          name.size() - shard_suffix.size();
 }
 
+std::string own_name(std::string name, int rank) {
+  return name.insert(std::min(name.find('.'), name.size()), fmt::format("#{}", rank));
+}
+
+bool is_own_name(std::string_view name) { return name.find('#') < name.find('.'); }
+
 FileSummary FileSummary::of(const std::filesystem::path& path) {
   const InputFile file(path);
   FileSummary summary{file.size(), 0};
@@ -87,13 +94,13 @@ Manifest Manifest::parse(std::string_view text, const std::string& source) {
     json.erase("crc32");
     check(stated == checksum(json.dump()) || fuzzing, "{} is corrupt: its checksum differs",
           source);
-    if (json.at("version") != format_version)
-      throw NewerFormat(
-          fmt::format("{} has format version {}, but this release reads only version {}", source,
-                      json["version"].dump(), format_version));
+    if (json.at("version") != 1 && json.at("version") != newest_version)
+      throw NewerFormat(fmt::format("{} has format version {}, but this release reads 1 to {}",
+                                    source, json["version"].dump(), newest_version));
 
     Manifest manifest{count_in(json.at("step")), json.at("run"), json.at("compressed")};
     manifest.best = json.value("best", false);
+    manifest.layout = json.value("layout", manifest.layout);
     for (const auto& [name, entry] : json.at("tensors").get_ref<const Json::object_t&>())
       manifest.tensors[name] = entry_in(entry);
     for (const auto& [name, file] : json.at("files").get_ref<const Json::object_t&>()) {
@@ -120,13 +127,15 @@ Manifest Manifest::read(const std::filesystem::path& checkpoint) {
 
 void Manifest::write(const std::filesystem::path& checkpoint) const {
   Json json{{"format", format_name},
-            {"version", format_version},
+            {"version", 1},
             {"step", step},
             {"run", run},
             {"compressed", compressed},
             {"tensors", Json::object()},
             {"files", Json::object()}};
   if (best) json["best"] = true;
+  if (std::ranges::any_of(std::views::keys(tensors), is_own_name))
+    json.update({{"version", 2}, {"layout", layout}});
   for (const auto& [name, entry] : tensors)
     json["tensors"][name] = {{"dtype", to_string(entry.dtype)},
                              {"shape", std::vector(entry.shape.begin(), entry.shape.end())}};

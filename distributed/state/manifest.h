@@ -45,7 +45,13 @@ struct Manifest {
   std::map<std::string, FileSummary> files;
   /// It was the run's best when it was saved.
   bool best = false;
+  /// For each module, a hash of how the ranks divided it. Kept only beside ranks' own tensors.
+  std::map<std::string, std::uint64_t> layout;
 };
+
+/// "model#3.mean" is rank 3's own value of "model.mean". The part is what precedes the first dot.
+std::string own_name(std::string name, int rank);
+bool is_own_name(std::string_view name);
 
 std::string shard_name(int rank);
 bool is_shard_name(std::string_view name);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <deque>
 
 #include "shardgrad/autograd/tensor_impl.h"
 #include "shardgrad/core/safetensors.h"
@@ -82,8 +83,8 @@ struct LatestBlocks {
 
 class StoredTensor {
  public:
-  StoredTensor(std::string name, const Manifest::Entry& entry, std::shared_ptr<LatestBlocks> latest)
-      : name_(std::move(name)), entry_(entry), latest_(std::move(latest)) {}
+  StoredTensor(std::string name, const Manifest::Entry& entry, LatestBlocks& latest)
+      : name_(std::move(name)), entry_(entry), latest_(&latest) {}
 
   void add(const fs::path& path, const SafetensorsReader& file, bool is_compressed) {
     const auto expect = [&](bool holds, const char* what) {
@@ -119,10 +120,11 @@ class StoredTensor {
       expect(stored.dtype == entry_.dtype && stored.shape.numel() == piece.count, "dtype or size");
     }
     pieces_.push_back(std::move(piece));
+    sorted_ = false;
   }
 
   bool is_whole() {
-    std::ranges::sort(segments_, {}, [](const Segment& segment) { return segment.run.first; });
+    sort();
     std::int64_t end = 0;
     for (const Segment& segment : segments_) {
       if (segment.run.first != end) return false;
@@ -131,12 +133,19 @@ class StoredTensor {
     return end == entry_.shape.numel();
   }
 
-  void read(Run wanted, const Array& into) const {
+  /// `find_more` is called while an element is in none of the files that have been added.
+  void read(Run wanted, const Array& into, const std::function<void()>& find_more) {
     const bool direct = into.device() == cpu && into.dtype() == entry_.dtype;
     const Array values = direct ? into : Array(into.shape(), entry_.dtype, cpu);
-    auto segment = std::ranges::upper_bound(
-        segments_, wanted.first, {}, [](const Segment& s) { return s.run.first + s.run.count; });
-    for (std::int64_t done = 0; done < wanted.count; ++segment) {
+    for (std::int64_t done = 0; done < wanted.count;) {
+      sort();
+      const auto segment =
+          std::ranges::upper_bound(segments_, wanted.first + done, {},
+                                   [](const Segment& s) { return s.run.first + s.run.count; });
+      if (segment == segments_.end() || segment->run.first > wanted.first + done) {
+        find_more();
+        continue;
+      }
       const std::int64_t skipped = wanted.first + done - segment->run.first;
       const std::int64_t count = std::min(wanted.count - done, segment->run.count - skipped);
       read_piece(pieces_[segment->piece], segment->place + skipped,
@@ -155,6 +164,11 @@ class StoredTensor {
     std::size_t piece;
     std::int64_t place;  // of its first element in the piece
   };
+
+  void sort() {
+    if (std::exchange(sorted_, true)) return;
+    std::ranges::sort(segments_, {}, [](const Segment& segment) { return segment.run.first; });
+  }
 
   void read_piece(const Piece& piece, std::int64_t first, Bytes into) const {
     const std::int64_t element = element_size(entry_.dtype);
@@ -189,9 +203,61 @@ class StoredTensor {
 
   std::string name_;
   Manifest::Entry entry_;
-  std::shared_ptr<LatestBlocks> latest_;
-  std::vector<Piece> pieces_;
+  LatestBlocks* latest_;
+  std::deque<Piece> pieces_;
   std::vector<Segment> segments_;
+  bool sorted_ = true;
+};
+
+/// A checkpoint's files as one reader sees them. If all ranks opened all files, the cost of
+/// resuming would grow with the square of their number.
+class ShardFiles {
+ public:
+  ShardFiles(fs::path checkpoint, const Manifest& manifest, int reader, int readers)
+      : checkpoint_(std::move(checkpoint)), compressed_(manifest.compressed) {
+    for (const auto& [name, entry] : manifest.tensors)
+      tensors_.try_emplace(name, name, entry, latest_);
+    // The first file has what all ranks held. A rank's own parts lie near its place in the order.
+    const std::int64_t place = std::ssize(manifest.files) * reader / readers;
+    std::int64_t number = 0;
+    for (const auto& [name, summary] : manifest.files) {
+      unopened_.emplace(number == 0 ? 0 : std::abs(number - place), name);
+      ++number;
+    }
+  }
+
+  void check_whole() {
+    while (!unopened_.empty()) open_next();
+    for (auto& [name, tensor] : tensors_) expect_each(is_own_name(name) || tensor.is_whole(), name);
+  }
+
+  void read(const std::string& name, Run wanted, const Array& into) {
+    tensors_.at(name).read(wanted, into, [&] {
+      expect_each(!unopened_.empty(), name);
+      open_next();
+    });
+  }
+
+ private:
+  void expect_each(bool holds, const std::string& name) const {
+    check(holds, "the shards of {} do not hold each element of '{}' once", checkpoint_.string(),
+          name);
+  }
+
+  void open_next() {
+    const fs::path path = checkpoint_ / unopened_.extract(unopened_.begin()).mapped();
+    const SafetensorsReader file(path);
+    for (const auto& [name, entry] : file.entries()) {
+      if (const auto tensor = tensors_.find(name); tensor != tensors_.end())
+        tensor->second.add(path, file, compressed_);
+    }
+  }
+
+  fs::path checkpoint_;
+  bool compressed_;
+  LatestBlocks latest_;
+  std::map<std::string, StoredTensor> tensors_;
+  std::multimap<std::int64_t, std::string> unopened_;  // the likeliest first
 };
 
 }  // namespace
@@ -214,27 +280,39 @@ void write_shard(const fs::path& path, const StateDict& tensors, bool compress) 
                     [&](const std::string& name) { return on_host(arrays.at(name)); });
 }
 
-StateDict open_shards(const fs::path& checkpoint, const Manifest& manifest) {
-  const auto latest = std::make_shared<LatestBlocks>();
-  std::map<std::string, std::shared_ptr<StoredTensor>> stored;
-  for (const auto& [name, entry] : manifest.tensors)
-    stored[name] = std::make_shared<StoredTensor>(name, entry, latest);
-  for (const auto& [file_name, summary] : manifest.files) {
-    const SafetensorsReader file(checkpoint / file_name);
-    for (const auto& [name, tensor] : stored) {
-      if (file.entries().contains(name))
-        tensor->add(checkpoint / file_name, file, manifest.compressed);
-    }
+void verify_shards(const fs::path& checkpoint, const Manifest& manifest, int reader, int readers) {
+  int number = 0;
+  for (const auto& [name, expected] : manifest.files) {
+    if (number++ % readers != reader) continue;
+    const std::string path = checkpoint / name;
+    const std::int64_t bytes = InputFile(path).size();
+    check(bytes == expected.bytes, "{} is {}: it has {} bytes, not {}", path,
+          bytes < expected.bytes ? "truncated" : "corrupt", bytes, expected.bytes);
+    check(FileSummary::of(path).crc32 == expected.crc32, "{} is corrupt: its checksum differs",
+          path);
   }
+}
+
+StateDict open_shards(const fs::path& checkpoint, const Manifest& manifest, int reader,
+                      int readers) {
+  const auto files = std::make_shared<ShardFiles>(checkpoint, manifest, reader, readers);
+  if (reader == 0) files->check_whole();
   StateDict state;
   for (const auto& [name, entry] : manifest.tensors) {
-    check(stored[name]->is_whole(), "the shards of {} do not hold each element of '{}' once",
-          checkpoint.string(), name);
-    state[name] = lazy_tensor(
-        entry.shape, entry.dtype,
-        [tensor = stored[name]](Run run, const Array& into) { tensor->read(run, into); });
+    state[name] = lazy_tensor(entry.shape, entry.dtype, [files, name](Run run, const Array& into) {
+      files->read(name, run, into);
+    });
   }
   return state;
+}
+
+StateDict part_of(const StateDict& state, const std::string& part) {
+  const std::string prefix = part + '.';
+  StateDict entries;
+  for (auto entry = state.lower_bound(prefix);
+       entry != state.end() && entry->first.starts_with(prefix); ++entry)
+    entries[entry->first.substr(prefix.size())] = entry->second;
+  return entries;
 }
 
 }  // namespace shardgrad::detail

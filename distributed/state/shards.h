@@ -9,8 +9,16 @@ namespace shardgrad::detail {
 /// Writes this rank's part of each tensor.
 void write_shard(const std::filesystem::path& path, const StateDict& tensors, bool compress);
 
-/// Checks that the shards hold every element exactly once. The tensors read only what is taken
-/// from them, and only then.
-StateDict open_shards(const std::filesystem::path& checkpoint, const Manifest& manifest);
+/// Checks the files' sizes and checksums: every `readers`-th of them, from number `reader` on.
+void verify_shards(const std::filesystem::path& checkpoint, const Manifest& manifest,
+                   int reader = 0, int readers = 1);
+
+/// The tensors read only what is taken from them, and only then. Reader 0 checks that the shards
+/// hold every element exactly once. The others open a file only when they miss an element.
+StateDict open_shards(const std::filesystem::path& checkpoint, const Manifest& manifest,
+                      int reader = 0, int readers = 1);
+
+/// The entries "part.KEY", under their keys.
+StateDict part_of(const StateDict& state, const std::string& part);
 
 }  // namespace shardgrad::detail

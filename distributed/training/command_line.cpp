@@ -107,6 +107,12 @@ std::optional<int> CommandLine::parse(int argc, const char* const* argv) {
     fmt::print(stderr, "error: {} (see --help)\n", error.what());
     return 2;
   }
+  for (const CLI::Option* option : parser_->get_options()) {
+    const bool shared = option->get_group() == "Layout" || option->get_group() == "Checkpoints";
+    if (layout_ == nullptr || shared || option->empty() || option->get_type_name() != "N") continue;
+    layout_->sizes += fmt::format("{}{} {}", layout_->sizes.empty() ? "" : " ", option->get_name(),
+                                  option->results().back());
+  }
   return std::nullopt;
 }
 

@@ -51,6 +51,7 @@ class CommandLine {
 
   std::unique_ptr<Parser> parser_;
   std::string section_ = "Options";
+  Layout* layout_ = nullptr;
 };
 
 }  // namespace shardgrad::training

@@ -41,6 +41,9 @@ struct Layout {
   double link_latency = 0;
   /// Seconds that a collective waits for a rank.
   double timeout = 600;
+  /// What decides the model's size, for the message if it cannot fit. `CommandLine` fills it with
+  /// the whole-number flags that were given.
+  std::string sizes;
 
   /// Runs `body` on every rank, prints its error if it throws, and returns a status for `main`.
   int run(const std::function<void(dist::ProcessGroup&)>& body) const;

@@ -86,6 +86,9 @@ BatchLoss compute_gradients(const DistributedModel& model, const dist::Batch& ba
   const Tensor totals = zero_totals(3, model);
   model.module().zero_grad();
   model.has_averaged_a_scalar();
+  // Averaging divides by the ranks only after backward. In fp16 that is too late: a rank's larger
+  // gradients would overflow where one rank's do not.
+  const double headroom = model.layout().dtype() == float16 ? model.data_group().size() : 1;
   model.step([&](std::int64_t index) {
     const dist::Batch part = microbatch_for(model, batch, index);
     const Autocast precision(model.layout().dtype());
@@ -99,7 +102,8 @@ BatchLoss compute_gradients(const DistributedModel& model, const dist::Batch& ba
       totals[counted].add_(term.count, term.times);
       totals[samples] += part.samples;
     }
-    return scaler != nullptr ? scaler->scale(weighted) : weighted;
+    const Tensor lowered = headroom == 1 ? weighted : weighted / headroom;
+    return scaler != nullptr ? scaler->scale(lowered) : lowered;
   });
   totals[weighted_loss] /= model.data_group().size();
   model.world().all_reduce_async(totals, dist::ReduceOp::sum, "the loss").wait();
@@ -108,8 +112,8 @@ BatchLoss compute_gradients(const DistributedModel& model, const dist::Batch& ba
   check(sums[counted] >= 0 && std::isfinite(sums[counted]),
         "the loss's count must be finite and not negative, got {}", sums[counted]);
   const double correction = sums[counted] == 0 ? 0 : sums[samples] / sums[counted];
-  if (correction != 1)
-    detail::scale_gradients(model.module().parameters(), tensor(correction, {.dtype = float64}));
+  if (const double factor = correction * headroom; factor != 1)
+    detail::scale_gradients(model.module().parameters(), tensor(factor, {.dtype = float64}));
   return {sums[weighted_loss] * correction, static_cast<std::int64_t>(sums[samples]),
           sums[counted]};
 }

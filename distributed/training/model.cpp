@@ -4,6 +4,7 @@
 
 #include "shardgrad/autograd/checkpoint.h"
 #include "shardgrad/core/check.h"
+#include "shardgrad/distributed/training/memory_check.h"
 
 namespace shardgrad::training {
 
@@ -40,6 +41,10 @@ DistributedModel::DistributedModel(const Layout& layout, const dist::ProcessGrou
                 layout.schedule == "gpipe" ? dist::PipelineSchedule::gpipe
                                            : dist::PipelineSchedule::one_forward_one_backward),
       calls_(std::make_shared<Calls>()) {}
+
+void DistributedModel::check_size(const nn::Module& model) const {
+  detail::check_weights_fit(model, layout_, world_);
+}
 
 void DistributedModel::split(nn::Module& model, const ModelPlan& plan) {
   const bool has_tensor_plan = !plan.tensor.empty();

@@ -80,14 +80,21 @@ class DistributedModel {
 
   template <class T>
   dist::Parallel<T> wrap(const std::function<nn::Handle<T>()>& make, const ModelPlan& plan) {
-    if (strategy_ == "dp") return dist::DataParallel<T>(make, layout_.devices_for(world_));
-    const nn::Handle<T> model = make();
+    const auto make_if_it_fits = [&] {
+      nn::Handle<T> fresh = make();
+      check_size(*fresh);
+      return fresh;
+    };
+    if (strategy_ == "dp")
+      return dist::DataParallel<T>(make_if_it_fits, layout_.devices_for(world_));
+    const nn::Handle<T> model = make_if_it_fits();
     split(*model, plan);
     if (strategy_ == "single") return dist::Parallel<T>(model);
     if (strategy_ == "ddp")
       return dist::DDP<T>(model, data_group(), {.bucket_cap_mb = layout_.bucket_mb});
     return dist::FSDP<T>(model, data_group(), sharding(plan));
   }
+  void check_size(const nn::Module& model) const;
   void split(nn::Module& model, const ModelPlan& plan);
   dist::FSDPOptions sharding(const ModelPlan& plan) const;
   void adopt(std::shared_ptr<nn::Module> model);

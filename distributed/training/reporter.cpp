@@ -8,6 +8,7 @@
 
 #include "shardgrad/core/check.h"
 #include "shardgrad/core/json.h"
+#include "shardgrad/distributed/launching/late_failure.h"
 
 namespace shardgrad::detail {
 namespace {
@@ -154,8 +155,12 @@ void Reporter::warn(const std::string& text) {
 void Reporter::log(const std::string& line) {
   if (!log_.is_open()) return;
   log_ << line << '\n' << std::flush;
+  if (log_.good()) return;
   const int reason = errno;
-  check(log_.good(), "cannot write {}: {}", log_path_, std::strerror(reason));
+  const std::string failure = fmt::format("cannot write {}: {}", log_path_, std::strerror(reason));
+  log_.close();
+  warn(failure + "; the run goes on without its log");
+  fail_at_end(failure);
 }
 
 void Reporter::end_line() {

@@ -7,6 +7,7 @@
 #include "shardgrad/autograd/ops/reductions.h"
 #include "shardgrad/autograd/tensor_impl.h"
 #include "shardgrad/core/file.h"
+#include "shardgrad/distributed/state/folder.h"
 #include "shardgrad/nn/cross_sample.h"
 
 namespace shardgrad::detail {
@@ -29,6 +30,12 @@ void check_settings(const training::Settings& settings, const training::Layout& 
         settings.eval_every, settings.save_every, settings.stop_after);
   check(!settings.save.empty() || (settings.save_every == 0 && !settings.compress),
         "{} needs --save", settings.compress ? "--compress" : "--save-every");
+  check(settings.time_limit >= 0 && (settings.time_limit == 0 || !settings.save.empty()),
+        "--time-limit must be positive, and needs --save");
+  // Each empty microbatch still costs a forward and a backward.
+  check(layout.accumulate <= std::max<std::int64_t>(settings.batch, 4096),
+        "--accumulate {} is over the limit, which is --batch ({}) or 4096, whichever is larger",
+        layout.accumulate, settings.batch);
   // Ranks that share a model must divide each batch alike.
   check(!settings.balance || (layout.tp * layout.pp == 1 && layout.strategy != "dp"),
         "--balance cannot be combined with --tp, --pp or --strategy dp");
@@ -40,6 +47,18 @@ void check_writable(const std::filesystem::path& file) {
         "cannot write {}: it must be a file in a folder that exists", file.string());
   AtomicFile trial(file);  // it is never committed, so it leaves nothing behind
   trial.write(std::array{std::byte{0}});
+}
+
+void check_outputs(const training::Settings& settings) {
+  if (!settings.trace.empty()) check_writable(settings.trace);
+  std::error_code unknown;  // opening the log names such faults
+  const std::filesystem::path log =
+      std::filesystem::weakly_canonical(std::filesystem::absolute(settings.log, unknown), unknown);
+  if (log.empty()) return;
+  if (!exists(log, unknown) || is_regular_file(log, unknown)) check_room(log.parent_path(), 1);
+  check(settings.trace.empty() ||
+            log != weakly_canonical(std::filesystem::absolute(settings.trace), unknown),
+        "--log and --trace are the same file, {}", settings.log);
 }
 
 /// No strategy would average the gradient of a parameter outside the model, and nothing save it.
@@ -63,7 +82,7 @@ std::vector<std::string> review(const training::DistributedModel& model,
   check_parameters(model.module(), optimizer);
   check(settings.eval_every == 0 || task.validation.size() > 0,
         "--eval-every needs validation samples, and there are none");
-  if (!settings.trace.empty() && model.world().rank() == 0) check_writable(settings.trace);
+  if (model.world().rank() == 0) check_outputs(settings);
 
   std::vector<std::string> warnings;
   if (!settings.resume.empty() && settings.save.empty() && task.steps != 0 && task.epochs != 0)

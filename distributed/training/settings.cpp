@@ -1,16 +1,21 @@
 #include "shardgrad/distributed/training/settings.h"
 
+#include <csignal>
 #include <limits>
 
 #include "shardgrad/autograd/ops/random.h"
 #include "shardgrad/core/scoped.h"
 #include "shardgrad/distributed/training/choices.h"
 #include "shardgrad/distributed/training/command_line.h"
+#include "shardgrad/distributed/training/stop_signals.h"
 
 namespace shardgrad::training {
 
 int Settings::run(const std::function<void(dist::ProcessGroup&)>& body) const {
+  std::signal(SIGXFSZ, SIG_IGN);  // a file over its limit is then an error, like a full disk
   return layout.run([&](dist::ProcessGroup& world) {
+    std::optional<StopSignals> signals;
+    if (defers_signals()) signals.emplace();
     manual_seed(seed);
     body(world);
   });
@@ -18,6 +23,7 @@ int Settings::run(const std::function<void(dist::ProcessGroup&)>& body) const {
 
 void CommandLine::add(Layout& layout) {
   namespace choices = detail::choices;
+  layout_ = &layout;
   const detail::Scoped<std::string> heading(section_, "Layout");
   choice("--strategy", layout.strategy, "By default single on one rank, else ddp",
          choices::strategy);
@@ -67,6 +73,10 @@ void CommandLine::add(Settings& settings) {
        "Continue from the newest whole checkpoint in this folder, if any");
   integer("--stop-after", settings.stop_after,
           "Save and stop after this step; the schedule is unchanged");
+  real("--time-limit", settings.time_limit,
+       "Save and stop before the program has run for this many seconds", 1e-3);
+  toggle("--sync-save", settings.sync_save,
+         "Wait for each save, instead of writing a copy in the background");
 }
 
 }  // namespace shardgrad::training

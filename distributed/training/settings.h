@@ -29,8 +29,14 @@ struct Settings {
   bool compress = false;
   std::string resume;
   std::int64_t stop_after = 0;
+  /// Seconds from the start of the process.
+  double time_limit = 0;
+  bool sync_save = false;
 
-  /// `layout.run`, with every rank's random numbers seeded first.
+  /// Whether a stop signal should wait until the run has written something.
+  bool defers_signals() const { return !save.empty() || !trace.empty(); }
+  /// `layout.run`, with every rank's random numbers seeded first. If it `defers_signals`, `body`
+  /// must use a `Trainer`, or ask `StopSignals::received`.
   int run(const std::function<void(dist::ProcessGroup&)>& body) const;
 };
 

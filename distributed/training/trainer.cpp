@@ -7,10 +7,14 @@
 #include "shardgrad/core/memory.h"
 #include "shardgrad/core/random.h"
 #include "shardgrad/distributed/state/trace.h"
+#include "shardgrad/distributed/training/memory_check.h"
 #include "shardgrad/distributed/training/rates.h"
+#include "shardgrad/distributed/training/records.h"
 #include "shardgrad/distributed/training/reporter.h"
 #include "shardgrad/distributed/training/review.h"
+#include "shardgrad/distributed/training/saver.h"
 #include "shardgrad/distributed/training/stop_signals.h"
+#include "shardgrad/distributed/training/time_limit.h"
 #include "shardgrad/optim/clip.h"
 
 namespace shardgrad::training {
@@ -47,29 +51,11 @@ class Trainer::Run {
     if (reporter_) reporter_->say(text);
   }
   void stop() { stop_ = std::max(stop_, Stop::by_callback); }
-  dist::Checkpointer& checkpoints() { return checkpoints_; }
+  dist::Checkpointer& checkpoints() { return saver_.checkpoints(); }
 
  private:
-  /// What a checkpoint keeps of the periodic validations.
-  struct ValidationHistory {
-    std::string best_by;
-    std::int64_t last_step = 0;
-    std::optional<double> best;
-
-    StateDict state_dict() const {
-      StateDict state;
-      if (last_step > 0) state["step"] = tensor(last_step);
-      if (best) state["best." + best_by] = tensor(*best, {.dtype = float64});
-      return state;
-    }
-    void load_state_dict(const StateDict& state) {
-      if (state.contains("step")) last_step = state.at("step").item<std::int64_t>();
-      if (state.contains("best." + best_by)) best = state.at("best." + best_by).item();
-    }
-  };
-
   /// The ranks agree on the strongest reason that any of them has.
-  enum class Stop : std::uint8_t { no, by_callback, by_signal };
+  enum class Stop : std::uint8_t { no, by_callback, by_signal };  // the time limit is a signal
 
   void resume();
   void claim_outputs();
@@ -78,7 +64,10 @@ class Trainer::Run {
   StepRecord update(const dist::Batch& batch);
   /// Returns whether it was due, and gave the best score so far.
   bool validate_if_due();
-  void save_if_due(const dist::Batch& latest, bool best);
+  void save_if_due(bool best);
+  /// An update can ruin the weights and leave them finite. Those must not be saved or exported.
+  void check_weights();
+  void write_outputs();
   void agree_on_stopping();
   void report_end(const Scores& scores);
   void warn(const std::string& text) {
@@ -98,15 +87,19 @@ class Trainer::Run {
   std::int64_t steps_ = task_.steps.value_or(task_.epochs.value_or(0) * loader_.size());
   detail::Rates rates_{optimizer_, task_.schedule};
   optim::GradScaler scaler_{{.enabled = model_.layout().dtype() == float16}};
-  ValidationHistory validations_{task_.best_by};
-  dist::Checkpointer checkpoints_{
-      world_, {.keep = static_cast<int>(settings_.keep), .compress = settings_.compress}};
+  detail::ValidationRecord validations_{task_.best_by};
+  detail::DataRecord data_;
   std::optional<detail::Reporter> reporter_;  // on rank 0
   std::optional<StopSignals> signals_;
+  detail::TimeLimit time_limit_{settings_.time_limit};
+  detail::Saver saver_{world_, settings_, [this](const std::string& text) { warn(text); }};
+  std::optional<dist::Trace> trace_;
 
   bool started_ = false;
   std::int64_t step_ = 0;
-  std::optional<Scores> scores_;  // of the present weights
+  std::optional<std::int64_t> saved_step_;
+  std::optional<Scores> scores_;          // of the present weights
+  std::optional<dist::Batch> unchecked_;  // the batch that made them, until they have given a loss
   Stop stop_ = Stop::no;
   Stop agreed_stop_ = Stop::no;
 };
@@ -117,7 +110,8 @@ Trainer::Run::Run(DistributedModel model, optim::Optimizer& optimizer, Settings 
       settings_(std::move(settings)),
       task_(std::move(task)) {
   const std::vector<std::string> warnings = detail::review(model_, optimizer_, settings_, task_);
-  if (!settings_.save.empty() || !settings_.trace.empty()) signals_.emplace();
+  detail::check_step_fits(model_, optimizer_, settings_, task_);
+  if (settings_.defers_signals()) signals_.emplace();
   if (world_.rank() == 0)
     reporter_.emplace(steps_, task_.speed_in, settings_.log, world_.backend() == "mpi");
   std::int64_t parameters = 0;
@@ -126,29 +120,30 @@ Trainer::Run::Run(DistributedModel model, optim::Optimizer& optimizer, Settings 
   say(fmt::format("{} parameters; {}", parameters, model_.layout().describe(world_)));
   for (const std::string& warning : warnings) warn(warning);
 
-  checkpoints_.add("model", model_.module());
-  checkpoints_.add("optimizer", optimizer_);
-  checkpoints_.add("schedule", rates_);  // parts load in the order of their names
-  checkpoints_.add("scaler", scaler_);
-  checkpoints_.add("loader", loader_);
-  checkpoints_.add("validations", validations_);
+  checkpoints().add("model", model_.module());
+  checkpoints().add("optimizer", optimizer_);
+  // Parts load in the order of their names.
+  checkpoints().add("schedule", rates_, dist::Spread::replicated);
+  checkpoints().add("scaler", scaler_, dist::Spread::replicated);
+  checkpoints().add("loader", loader_);
+  checkpoints().add("validations", validations_, dist::Spread::replicated);
+  checkpoints().add("training_data", data_);
 }
 
 std::optional<Scores> Trainer::Run::fit() {
   check(!std::exchange(started_, true), "Trainer: fit runs once; make another Trainer to go on");
+  if (world_.rank() == 0 && !(settings_.save + settings_.resume).empty()) data_.measure(task_);
   if (!settings_.resume.empty()) resume();
   claim_outputs();
+  if (signals_) agree_on_stopping();
   // A signal may have cut short the validation of the step that was saved.
-  if (validate_if_due() && !settings_.save.empty()) {
-    checkpoints_.save_best(settings_.save, step_);
-  } else if (done() && !settings_.save.empty() && settings_.save != settings_.resume) {
-    checkpoints_.save(settings_.save, step_);
-  }
+  if (const bool best = validate_if_due(); best || done()) save_if_due(best);
   train();
+  write_outputs();
 
   const auto say_stopped = [&] {
     say(fmt::format("stopped after step {}{}", step_,
-                    settings_.save.empty() ? "" : "; continue with --resume " + settings_.save));
+                    saved_step_ == step_ ? "; continue with --resume " + settings_.save : ""));
   };
   const bool early = step_ < steps_;
   if (early) say_stopped();
@@ -162,17 +157,26 @@ std::optional<Scores> Trainer::Run::fit() {
 }
 
 void Trainer::Run::resume() {
-  const dist::Resumed resumed = checkpoints_.resume(settings_.resume);
+  const dist::Resumed resumed = checkpoints().resume(settings_.resume);
   for (const std::string& fault : resumed.damaged)
     warn("passing over a damaged checkpoint: " + fault);
   if (!resumed.step)
     return say(fmt::format("no checkpoint in {}; starting afresh", settings_.resume));
   step_ = *resumed.step;
   say(fmt::format("resuming after step {} from {}", step_, resumed.path.string()));
+  if (settings_.save == settings_.resume) saved_step_ = step_;
+  if (data_.has_changed())
+    warn("the training data differs from the data with which this checkpoint was saved");
+  for (const std::string& part : resumed.from_one_rank)
+    warn(fmt::format("'{}' differed between the ranks of another layout; all get rank 0's", part));
 }
 
 void Trainer::Run::claim_outputs() {
-  const auto hidden = settings_.save.empty() ? std::nullopt : checkpoints_.claim(settings_.save);
+  const std::int64_t bytes = settings_.compress || done()
+                                 ? 1
+                                 : detail::least_checkpoint_bytes(model_.module(), optimizer_);
+  const auto hidden =
+      settings_.save.empty() ? std::nullopt : checkpoints().claim(settings_.save, bytes);
   if (!reporter_) return;
   if (hidden) {
     const std::string old_log = reporter_->back_up_log();
@@ -186,30 +190,48 @@ void Trainer::Run::claim_outputs() {
 }
 
 void Trainer::Run::train() {
-  std::optional<dist::Trace> trace;
   if (!settings_.trace.empty())
-    trace.emplace(world_, dist::TraceOptions{.title = model_.layout().describe(world_),
-                                             .device = model_.device()});
-  while (!done()) {
-    for (const dist::Batch& batch : loader_) {
-      const StepRecord record = update(batch);
-      if (trace) trace->end_step(step_, record.loss);
-      if (reporter_) reporter_->step(record, memory_stats(model_.device()).peak_bytes);
-      if (task_.after_step) task_.after_step(record);
-      rates_.keep_changes();
-      if (signals_ || task_.after_step) agree_on_stopping();
-      save_if_due(batch, validate_if_due());
-      if (done()) break;
+    trace_.emplace(world_, dist::TraceOptions{.title = model_.layout().describe(world_),
+                                              .device = model_.device()});
+  try {
+    while (!done()) {
+      for (const dist::Batch& batch : loader_) {
+        const StepRecord record = update(batch);
+        if (trace_) trace_->end_step(step_, record.loss);
+        if (reporter_) reporter_->step(record, memory_stats(model_.device()).peak_bytes);
+        if (task_.after_step) task_.after_step(record);
+        rates_.keep_changes();
+        if (signals_ || task_.after_step) agree_on_stopping();
+        save_if_due(validate_if_due());
+        if (done()) break;
+      }
     }
+  } catch (...) {
+    saver_.confirm(true);  // nothing has shown those weights to be at fault
+    throw;
   }
-  if (trace) trace->save(settings_.trace);
+}
+
+void Trainer::Run::write_outputs() {
+  saver_.finish_background_save();
+  if (task_.write_weights && (agreed_stop_ != Stop::by_signal || step_ >= steps_)) {
+    check_weights();
+    saver_.attempt(task_.write_weights);
+  }
+  if (trace_) saver_.attempt([&] { trace_->save(settings_.trace); });
+  trace_.reset();
 }
 
 StepRecord Trainer::Run::update(const dist::Batch& batch) {
   const auto started = std::chrono::steady_clock::now();
+  if (!saver_.awaits_confirmation()) unchecked_.reset();
+  const BatchLoss loss = compute_gradients(model_, batch, task_.loss, &scaler_);
+  // This loss vouches for the weights that are being saved, which spares a forward for that alone.
+  if (!std::isfinite(loss.mean)) check_weights();
+  saver_.confirm(true);
   ++step_;
   scores_.reset();
-  const BatchLoss loss = compute_gradients(model_, batch, task_.loss, &scaler_);
+  if (!settings_.save.empty() || task_.write_weights) unchecked_ = batch;
   check(std::isfinite(loss.mean), "the loss is {} at step {}: training has diverged", loss.mean,
         step_);
   if (step_ == 1 && loss.count == static_cast<double>(loss.samples) &&
@@ -243,6 +265,7 @@ bool Trainer::Run::validate_if_due() {
   scores_ = evaluate(task_.validation, true);
   if (!scores_) return false;
   validations_.last_step = step_;
+  unchecked_.reset();
 
   const auto score = scores_->find(task_.best_by);
   if (score == scores_->end())
@@ -260,21 +283,34 @@ bool Trainer::Run::validate_if_due() {
   return best;
 }
 
-void Trainer::Run::save_if_due(const dist::Batch& latest, bool best) {
-  const bool due =
-      best || done() || (settings_.save_every > 0 && step_ % settings_.save_every == 0);
-  if (settings_.save.empty() || !due) return;
-  // An update can ruin the weights and leave them finite. Those must not become the newest.
+void Trainer::Run::save_if_due(bool best) {
+  const bool periodic = settings_.save_every > 0 && step_ % settings_.save_every == 0;
+  if (settings_.save.empty() || !(best || ((periodic || done()) && saved_step_ != step_))) return;
+  // After a failure, one more try shows whether the run can go on.
+  if (saver_.finish_background_save() && !done() && !settings_.sync_save)
+    return saver_.save_in_background(step_, best);
+  check_weights();
+  if (saver_.save(step_, best)) {
+    saved_step_ = step_;
+  } else {
+    agreed_stop_ = std::max(agreed_stop_, Stop::by_callback);
+  }
+}
+
+void Trainer::Run::check_weights() {
+  if (!unchecked_) return;
   Evaluation trial(model_, task_.loss);
-  trial.add(latest);
+  trial.add(*unchecked_);
+  unchecked_.reset();
   const double loss = trial.scores()["val_loss"];
+  saver_.confirm(std::isfinite(loss));
   check(std::isfinite(loss),
         "the loss is {} after step {}: training has diverged, and nothing was saved", loss, step_);
-  best ? checkpoints_.save_best(settings_.save, step_) : checkpoints_.save(settings_.save, step_);
 }
 
 void Trainer::Run::agree_on_stopping() {
-  const Stop own = signals_ && StopSignals::received() ? Stop::by_signal : stop_;
+  const bool signalled = signals_ && (time_limit_.is_near() || StopSignals::received());
+  const Stop own = std::max(signalled ? Stop::by_signal : stop_, agreed_stop_);
   const Tensor strongest = tensor(static_cast<std::int64_t>(own));
   world_.all_reduce_async(strongest, dist::ReduceOp::max, "whether to stop").wait();
   agreed_stop_ = static_cast<Stop>(strongest.item<std::int64_t>());

@@ -65,6 +65,15 @@ struct Task {
   std::function<void(std::int64_t step, const Scores&)> after_validation;
 
   SpeedUnit speed_in;
+
+  /// Exports the trained weights, on every rank. It runs after the last checkpoint, and before the
+  /// trace and the last validation, which might fail. A run that a signal cut short skips it.
+  std::function<void()> write_weights;
+  /// Any text that changes when the data does, for a warning on resuming. Without it, up to 256
+  /// samples are compared.
+  std::string data_id;
+  /// The least that one sample keeps for backward, to refuse a batch that cannot fit.
+  double activation_bytes = 0;
 };
 
 /// The training loop, which is the same for every model and layout. Every rank makes one.
@@ -79,7 +88,8 @@ class Trainer {
   /// Before `fit`, add your own state to it, to have that saved and resumed.
   dist::Checkpointer& checkpoints();
   /// Resumes, trains, saves and validates, as the settings say. Returns the last validation's
-  /// scores, or nothing if a signal stopped the run.
+  /// scores, or nothing if a signal or the time limit stopped the run. An output that cannot be
+  /// written does not throw here: it is reported at once, and makes `run` fail at its end.
   std::optional<Scores> fit();
   /// For a callback on any rank: makes this step the last.
   void stop();

@@ -1,6 +1,7 @@
 #include <sys/resource.h>
 
 #include <csignal>
+#include <future>
 
 #include "distributed/models.h"
 #include "shardgrad/distributed/state/manifest.h"
@@ -153,8 +154,8 @@ TEST_F(Checkpoints, ALaterFormatIsRefusedAndNotPassedOver) {
   save_steps(2);
   // The checksum is that of the other keys, as compact JSON.
   write_file(second / "manifest.json",
-             R"({"crc32": 2242516708, "format": "shardgrad checkpoint", "version": 2})");
-  EXPECT_TRUE(fails_with([&] { resume(); }, {"format version 2"}));
+             R"({"crc32": 2628855717, "format": "shardgrad checkpoint", "version": 3})");
+  EXPECT_TRUE(fails_with([&] { resume(); }, {"format version 3"}));
 }
 
 TEST_F(Checkpoints, AFullDiskOrNanLeavesTheEarlierOne) {
@@ -178,6 +179,77 @@ TEST_F(Checkpoints, AFullDiskOrNanLeavesTheEarlierOne) {
   });
   EXPECT_THAT(names_in(folder.path()), testing::ElementsAre("checkpoint-000001-step-1"));
   EXPECT_EQ(resume(64).step, 1);
+}
+
+TEST_F(Checkpoints, ABackgroundSaveHoldsTheStateOfItsCall) {
+  sg::StateDict at_the_call;
+  on_ranks(2, [&](ProcessGroup& world) {
+    Training run(world);
+    run.step_and_save(folder.path(), 1);
+    const sg::StateDict state = sg::snapshot(run.state());
+    std::promise<bool> trained_on;
+    run.checkpoints.save_async(folder.path(), 2,
+                               {.confirm = [&] { return trained_on.get_future().get(); }});
+    run.optimizer.step();
+    run.model(input_of(0, 7)).sum().backward();
+    EXPECT_FALSE(exists(second));
+    world.barrier();
+    trained_on.set_value(true);
+    EXPECT_EQ(run.checkpoints.wait(), second);
+
+    run.checkpoints.save_async(folder.path(), 3, {.confirm = [] { return false; }});
+    EXPECT_EQ(run.checkpoints.wait(), "");
+    if (world.rank() == 0) at_the_call = state;
+  });
+  EXPECT_EQ(names_in(folder.path()).size(), 2);
+  on_ranks(3, [&](ProcessGroup& world) {
+    Training run(world);
+    EXPECT_EQ(run.checkpoints.resume(folder.path()).step, 2);
+    expect_same_state(run.state(), at_the_call, 0);
+  });
+}
+
+TEST_F(Checkpoints, ABackgroundErrorReachesTheNextCallOrTheEnd) {
+  const auto save_nan = [&](ProcessGroup& world, bool save_again) {
+    Training run(world);
+    if (world.rank() == 1) run.model->scale.local().fill_(NAN);
+    run.checkpoints.save_async(folder.path(), 1);
+    run.model->scale.local().fill_(1);
+    if (!save_again) return;
+    EXPECT_TRUE(fails_with([&] { run.checkpoints.save(folder.path(), 2); },
+                           {"cannot save step 1", "model.scale holds NaN"}));
+    run.checkpoints.save_async(folder.path(), 3);
+  };
+  EXPECT_TRUE(fails_with([&] { on_ranks(2, [&](ProcessGroup& world) { save_nan(world, false); }); },
+                         {"cannot save step 1", "model.scale holds NaN"}));
+  on_ranks(2, [&](ProcessGroup& world) { save_nan(world, true); });
+  EXPECT_THAT(names_in(folder.path()), testing::ElementsAre("checkpoint-000001-step-3"));
+}
+
+TEST_F(Checkpoints, AFolderWithoutRoomIsRefusedWhenItIsClaimed) {
+  on_ranks(2, [&](ProcessGroup& world) {
+    EXPECT_TRUE(fails_with([&] { Training(world).checkpoints.claim(folder.path(), 1L << 60); },
+                           {"no space left for", folder.path().string()}));
+  });
+}
+
+TEST_F(Checkpoints, WeightsAreExtractedOneAtATime) {
+  constexpr std::int64_t width = 300;
+  sg::StateDict weights;
+  on_ranks(3, [&](ProcessGroup& world) {
+    Training run(world, {.compress = true}, width, 8);
+    run.step_and_save(folder.path(), 4);
+    const sg::StateDict whole = run.model->state_dict();
+    if (world.rank() == 0) weights = whole;
+  });
+  const sg::dist::Checkpoint checkpoint(sg::dist::Checkpoint::list(folder.path()).at(0));
+  EXPECT_THAT(checkpoint.parts(), testing::ElementsAre("model", "optimizer", "random"));
+  sg::reset_peak_memory_stats();
+  const std::int64_t before = sg::memory_stats().live_bytes;
+  checkpoint.extract("model", folder / "weights.safetensors");
+  EXPECT_LT(sg::memory_stats().peak_bytes - before, 2 * width * width * sizeof(float));
+  expect_same_state(sg::load_safetensors(folder / "weights.safetensors"), weights, 0);
+  EXPECT_TRUE(fails_with([&] { checkpoint.state("ema"); }, {"no part 'ema'"}));
 }
 
 TEST_F(Checkpoints, AManifestCannotLeadOutsideOrClaimWhatTheShardsLack) {

@@ -18,6 +18,8 @@ constexpr std::array commands{
     Command{"run", tools::run_command, "start a program on several ranks, with torchrun's flags"},
     Command{"plan", tools::plan_command, "estimate each strategy's memory, traffic and step time"},
     Command{"report", tools::report_command, "draw traces as one HTML page"},
+    Command{"checkpoint", tools::checkpoint_command,
+            "list and verify checkpoints, or extract the weights of one"},
     Command{"info", tools::info_command,
             "show the version, devices and back ends, and test a job's connections"},
 };
@@ -39,6 +41,6 @@ int main(int argc, char** argv) {
   if (!asked && !name.empty()) fmt::print(out, "error: there is no command '{}'\n", name);
   fmt::print(out, "usage: shardgrad COMMAND [--help]\n");
   for (const Command& command : commands)
-    fmt::print(out, "  {:8}{}\n", command.name, command.summary);
+    fmt::print(out, "  {:12}{}\n", command.name, command.summary);
   return asked ? 0 : 2;
 }

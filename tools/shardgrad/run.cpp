@@ -190,10 +190,9 @@ int run_command(int argc, char** argv) {
   const std::int64_t local = job.local_size();
   std::signal(SIGCHLD, SIG_DFL);  // if it was ignored, the ranks' statuses would be lost
   for (const int number : {SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGUSR1}) {
-    const bool under_nohup =
-        std::signal(number, [](int caught) { pending_signal = caught; }) == SIG_IGN &&
-        number == SIGHUP;
-    if (under_nohup) std::signal(number, SIG_IGN);
+    // One that was ignored, as under nohup, stays so for the launcher and for the ranks.
+    if (std::signal(number, [](int caught) { pending_signal = caught; }) == SIG_IGN)
+      std::signal(number, SIG_IGN);
   }
   // When whatever reads the labelled output has gone, the ranks still get their time to save.
   std::signal(SIGPIPE, [](int /*caught*/) { pending_signal = SIGTERM; });
