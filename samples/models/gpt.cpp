@@ -8,6 +8,15 @@ namespace nn = sg::nn;
 
 constexpr double weight_deviation = 0.02;
 
+double GptConfig::weights() const {
+  return static_cast<double>(width) *
+         static_cast<double>(vocab + positions + layers * (4 * width + 2 * hidden()));
+}
+
+double GptConfig::activations() const {
+  return static_cast<double>(layers * (recompute ? width : 6 * width + hidden()));
+}
+
 GptBlock::GptBlock(const GptConfig& config)
     : norm1(add<nn::LayerNorm>("norm1", config.width, config.norm_eps)),
       attention(

@@ -18,6 +18,10 @@ struct GptConfig {
   bool recompute = false;
 
   std::int64_t hidden() const { return feed_forward > 0 ? feed_forward : 4 * width; }
+  /// Without biases and norms.
+  double weights() const;
+  /// The least that one position keeps for backward, in elements.
+  double activations() const;
 };
 
 struct GptBlock : sg::nn::Module {

@@ -154,6 +154,35 @@ void prepare_folder(const fs::path& folder) {
   require(writable, "cannot write to {}: {}", folder.string(), std::strerror(errno));
 }
 
+/// Files that move into a folder only once all of them have been written.
+class Draft {
+ public:
+  explicit Draft(const fs::path& folder) : path_(folder / ".export.partial") {
+    fs::remove_all(path_);  // of a run that was killed
+    prepare_folder(path_);
+  }
+  Draft(const Draft&) = delete;
+  Draft& operator=(const Draft&) = delete;
+  ~Draft() {
+    std::error_code ignored;
+    fs::remove_all(path_, ignored);
+  }
+
+  const fs::path& path() const { return path_; }
+  /// Replaces the folder's file of that name, or removes it if the draft has none.
+  void move_in(const char* name) const {
+    const fs::path target = path_.parent_path() / name;
+    if (exists(path_ / name)) {
+      fs::rename(path_ / name, target);
+    } else {
+      fs::remove(target);
+    }
+  }
+
+ private:
+  fs::path path_;
+};
+
 }  // namespace
 
 GptConfig read_config(const fs::path& folder, GptConfig config) {
@@ -201,7 +230,7 @@ void load_weights(const fs::path& folder, const Gpt& model) {
   stored.expect_all_taken();
 }
 
-void prepare_export(const fs::path& folder, bool on_bytes) {
+void prepare_export(const fs::path& folder, const GptConfig& config, bool on_bytes) {
   require(!fs::exists(folder / "model.safetensors.index.json"),
           "{} holds weights in several files, which would be taken for the new ones; export "
           "to another folder",
@@ -210,6 +239,10 @@ void prepare_export(const fs::path& folder, bool on_bytes) {
           "{} holds a tokenizer, but this model is trained on bytes; export to another folder",
           folder.string());
   prepare_folder(folder);
+  const double needed = sizeof(float) * config.weights();
+  const auto room = static_cast<double>(fs::space(folder).available);
+  require(needed <= room, "cannot export to {}: the model takes {:.1f} MB, and {:.1f} MB are free",
+          folder.string(), needed / 1e6, room / 1e6);
 }
 
 void save(const fs::path& folder, const Gpt& model, const Tokenizer& tokenizer,
@@ -220,8 +253,8 @@ void save(const fs::path& folder, const Gpt& model, const Tokenizer& tokenizer,
     if (world.rank() == 0) tensors["transformer." + weight.name] = weight.flip(whole.to(sg::cpu));
   }
   if (world.rank() != 0) return;
-  prepare_folder(folder);
-  sg::save_safetensors(folder / "model.safetensors", tensors, {{"format", "pt"}});
+  const Draft draft(folder);
+  sg::save_safetensors(draft.path() / "model.safetensors", tensors, {{"format", "pt"}});
 
   const GptConfig& config = model.config;
   Json end_of_text = config.vocab == 50257 ? Json(50256) : Json();
@@ -242,8 +275,13 @@ void save(const fs::path& folder, const Gpt& model, const Tokenizer& tokenizer,
                   {"tie_word_embeddings", true},
                   {"bos_token_id", end_of_text},
                   {"eos_token_id", end_of_text}};
-  tokenizer.copy_files(folder);
-  sg::write_file_atomically(folder / "config.json", json.dump(2) + '\n');
+  sg::write_file_atomically(draft.path() / "config.json", json.dump(2) + '\n');
+  tokenizer.copy_files(draft.path());
+  for (const char* name : Tokenizer::file_names) {
+    if (!tokenizer.is_bytes()) draft.move_in(name);
+  }
+  draft.move_in("model.safetensors");
+  draft.move_in("config.json");
 }
 
 }  // namespace samples::hugging_face

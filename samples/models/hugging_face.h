@@ -15,10 +15,10 @@ GptConfig read_config(const std::filesystem::path& folder, GptConfig config);
 /// One tensor at a time, so that no rank of a sharded model holds all of it.
 void load_weights(const std::filesystem::path& folder, const Gpt& model);
 
-/// Before training: refuses a folder whose files would contradict an export.
-void prepare_export(const std::filesystem::path& folder, bool on_bytes);
+/// Before training: refuses a folder whose files would contradict an export, or that has no room.
+void prepare_export(const std::filesystem::path& folder, const GptConfig& config, bool on_bytes);
 
-/// Every rank must call it; rank 0 writes.
+/// Every rank must call it; rank 0 writes. A failure leaves the folder's old model as it was.
 void save(const std::filesystem::path& folder, const Gpt& model, const Tokenizer& tokenizer,
           const sg::dist::ProcessGroup& world);
 

@@ -1,5 +1,7 @@
 #include "text/corpus.h"
 
+#include <zlib.h>
+
 #include <algorithm>
 #include <array>
 #include <set>
@@ -50,33 +52,53 @@ void expect_text(std::string_view text, const fs::path& file, bool in_folder) {
           file.string());
 }
 
-sg::Tensor read_tokens(const fs::path& file, bool in_folder, const std::string& format,
-                       const Tokenizer& tokenizer) {
+sg::Tensor map_ids(const fs::path& file, const std::string& format) {
   if (format == "bytes") return sg::from_file(file, sg::uint8);
   if (format == "int32") return sg::from_file(file, sg::int32);
-  if (format == "uint16") {
-    const sg::Tensor bytes = sg::from_file(file, sg::uint8, header_bytes(file));
-    require(bytes.numel() % 2 == 0, "{} has an odd number of bytes, so it does not hold uint16 ids",
-            file.string());
-    return bytes.view({bytes.numel() / 2, 2});
-  }
+  const sg::Tensor bytes = sg::from_file(file, sg::uint8, header_bytes(file));
+  require(bytes.numel() % 2 == 0, "{} has an odd number of bytes, so it does not hold uint16 ids",
+          file.string());
+  return bytes.view({bytes.numel() / 2, 2});
+}
+
+sg::Tensor tokenize(const fs::path& file, bool in_folder, const Tokenizer& tokenizer) {
   const std::string text = read_text(file);
   expect_text(text, file, in_folder);
   if (!tokenizer.is_bytes()) return sg::from_data(tokenizer.encode(text, file));
   return sg::from_data(std::span(reinterpret_cast<const std::uint8_t*>(text.data()), text.size()));
 }
 
+/// Returns `checksum` carried on over `ids`, whose elements are of type `Id`.
+template <class Id>
+std::uint32_t survey_ids(const sg::Tensor& ids, std::int64_t vocab, const fs::path& file,
+                         std::uint32_t checksum) {
+  const auto* bytes = static_cast<const Bytef*>(ids.data_ptr());
+  const std::span values(reinterpret_cast<const Id*>(bytes), ids.size(0));
+  for (const Id id : values) {
+    if (std::cmp_less(id, 0) || std::cmp_greater_equal(id, vocab))
+      require(false, "{} has token {}, but the model's vocabulary has only {} ids", file.string(),
+              id, vocab);
+  }
+  return crc32_z(checksum, bytes, values.size_bytes());
+}
+
 }  // namespace
 
 Corpus::Corpus(const std::vector<std::string>& paths, const std::string& format,
-               const Tokenizer& tokenizer) {
+               const Tokenizer& tokenizer)
+    : format_(format) {
+  // A process may have about 65,000 mappings, and many ranks may be its threads.
+  constexpr std::size_t kept_mappings = 256;
   for (const std::string& path : paths) {
     const std::int64_t before = size();
     std::error_code ignored;  // reading it will say what is wrong
     for (const fs::path& file :
          fs::is_directory(path, ignored) ? files_below(path) : std::vector<fs::path>{path}) {
-      const sg::Tensor ids = read_tokens(file, file != path, format, tokenizer);
-      ends_.push_back(size() + files_.emplace_back(ids).size(0));
+      const bool is_text = format == "text";
+      const sg::Tensor ids =
+          is_text ? tokenize(file, file != path, tokenizer) : map_ids(file, format);
+      ends_.push_back(size() + ids.size(0));
+      files_.push_back({file, is_text || files_.size() < kept_mappings ? ids : sg::Tensor()});
     }
     require(size() > before, "{} is empty", path);
   }
@@ -95,16 +117,42 @@ bool Corpus::would_read(const std::string& path, const std::string& output) {
          std::ranges::any_of(files_below(path), is_output);  // through a link
 }
 
+void Corpus::for_each_part(std::int64_t first, std::int64_t count, const auto& visit) const {
+  for (auto file = std::ranges::upper_bound(ends_, first) - ends_.begin(); count > 0; ++file) {
+    const std::int64_t start = first - (file == 0 ? 0 : ends_[file - 1]);
+    const std::int64_t length = std::min(count, ends_.at(file) - first);
+    if (length > 0) visit(files_[file], start, start + length);
+    first += length;
+    count -= length;
+  }
+}
+
 sg::Tensor Corpus::tokens(std::int64_t first, std::int64_t count) const {
   std::vector<sg::Tensor> parts;
-  for (auto file = std::ranges::upper_bound(ends_, first) - ends_.begin(); count > 0; ++file) {
-    const std::int64_t start = first - (ends_.at(file) - files_[file].size(0));
-    const sg::Tensor part = files_[file].slice(0, start, start + count).to(sg::int64);
+  for_each_part(first, count, [&](const File& file, std::int64_t start, std::int64_t end) {
+    const sg::Tensor ids = file.ids.defined() ? file.ids : map_ids(file.path, format_);
+    require(end <= ids.size(0), "{} has become shorter during the run", file.path.string());
+    const sg::Tensor part = ids.slice(0, start, end).to(sg::int64);
     parts.push_back(part.dim() == 1 ? part : part.select(1, 0) + 256 * part.select(1, 1));
-    first += part.size(0);
-    count -= part.size(0);
-  }
+  });
   return parts.size() == 1 ? parts[0] : sg::cat(parts);
+}
+
+std::uint32_t Corpus::survey(std::int64_t first, std::int64_t end, std::int64_t vocab) const {
+  constexpr std::int64_t most = 1 << 26;
+  constexpr std::int64_t block = 1 << 20;
+  std::uint32_t checksum = 0;
+  const auto read = [&](const File& file, std::int64_t from, std::int64_t to) {
+    // A mapping of its own, which leaves nothing resident.
+    const sg::Tensor all = format_ == "text" ? file.ids : map_ids(file.path, format_);
+    const auto add = all.dim() == 2             ? survey_ids<std::uint16_t>
+                     : all.dtype() == sg::uint8 ? survey_ids<std::uint8_t>
+                                                : survey_ids<std::int32_t>;
+    checksum = add(all.slice(0, from, to), vocab, file.path, checksum);
+  };
+  for (std::int64_t at = first; at < std::min(end, first + most); at += block)
+    for_each_part(at, std::min(block, end - at), read);
+  return checksum;
 }
 
 sg::dist::Dataset Corpus::samples(std::int64_t first, std::int64_t end, std::int64_t context,

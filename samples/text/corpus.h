@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <string>
 #include <vector>
 
@@ -28,8 +29,21 @@ class Corpus {
   sg::dist::Dataset samples(std::int64_t first, std::int64_t end, std::int64_t context,
                             std::int64_t vocab) const;
 
+  /// Reads the tokens from `first` to `end`, but at most 2^26, so that a large corpus starts at
+  /// once. It throws if one is an id that the model lacks, and returns their checksum.
+  std::uint32_t survey(std::int64_t first, std::int64_t end, std::int64_t vocab) const;
+
  private:
-  std::vector<sg::Tensor> files_;  // ids, or rows of their two bytes
+  struct File {
+    std::filesystem::path path;
+    sg::Tensor ids;  // or rows of their two bytes; undefined if it is mapped for each use
+  };
+
+  /// Calls `visit` with each file that has some of these tokens, their start in it and their end.
+  void for_each_part(std::int64_t first, std::int64_t count, const auto& visit) const;
+
+  std::string format_;
+  std::vector<File> files_;
   std::vector<std::int64_t> ends_;
 };
 

@@ -62,6 +62,11 @@ Tokenizer GptFlags::load_tokenizer() const {
   return Tokenizer::gpt2(init);
 }
 
+std::string GptFlags::tokenizer_source() const {
+  if (tokenizer != "bytes") return std::filesystem::absolute(init);
+  return on_bytes() ? "bytes" : "";
+}
+
 void GptFlags::resolve_model(const Tokenizer& chosen) {
   require(vocab_given || !init.empty() || data_format == "text" || data_format == "bytes",
           "--data-format {} needs --vocab or --init", data_format);
@@ -84,16 +89,34 @@ void GptFlags::prepare_run() const {
               input);
     }
   }
-  if (!export_to.empty()) hugging_face::prepare_export(export_to, on_bytes());
+  if (!export_to.empty()) {
+    hugging_face::prepare_export(export_to, model, on_bytes());
+    if (std::error_code absent; std::filesystem::equivalent(init, export_to, absent)) {
+      fmt::print(stderr, "warning: --export will replace the --init model in {}\n", init);
+    } else if (tokenizer == "bytes" && Tokenizer::is_in(export_to)) {
+      fmt::print(stderr, "warning: {} keeps its tokenizer, which may not be that of these ids\n",
+                 export_to);
+    }
+  }
   if (!tokenizer_given && on_bytes() && !init.empty() && Tokenizer::is_in(init))
     fmt::print(stderr, "warning: training on bytes; --tokenizer gpt2 would use that of {}\n", init);
   if (min_lr > lr && steps > warmup)
     fmt::print(stderr, "warning: the rate will rise from --lr {} to --min-lr {}\n", lr, min_lr);
+  if (steps > 0 && steps < warmup)
+    fmt::print(stderr,
+               "warning: --steps {} ends within --warmup {}, so the rate stays below --lr\n", steps,
+               warmup);
+}
+
+std::string GptFlags::survey(const Corpus& corpus) const {
+  const std::int64_t split = training_tokens(corpus);
+  const std::uint32_t checksum = corpus.survey(0, split, model.vocab);
+  corpus.survey(split, corpus.size(), model.vocab);
+  return fmt::format("{} {}", split, checksum);
 }
 
 std::pair<sg::dist::Dataset, sg::dist::Dataset> GptFlags::datasets(const Corpus& corpus) const {
-  const auto split =
-      static_cast<std::int64_t>((1 - val_fraction) * static_cast<double>(corpus.size()));
+  const std::int64_t split = training_tokens(corpus);
   std::pair both(corpus.samples(0, split, context, model.vocab),
                  corpus.samples(split, corpus.size(), context, model.vocab));
   require(both.first.size() > 0 || (steps == 0 && both.second.size() > 0),

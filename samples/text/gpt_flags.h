@@ -44,13 +44,22 @@ struct GptFlags {
   /// Completes `model` and `context`, from the `init` folder if there is one.
   void resolve_model(const Tokenizer& chosen);
   Tokenizer load_tokenizer() const;
+  /// As in `GptNotes`.
+  std::string tokenizer_source() const;
   bool on_bytes() const {
     return tokenizer == "bytes" && (data_format == "text" || data_format == "bytes");
   }
   /// On one rank: checks where the results will go, and warns of likely slips.
   void prepare_run() const;
+  /// On one rank: refuses ids that the model lacks, and returns a `Task::data_id`.
+  std::string survey(const Corpus& corpus) const;
   /// For training and for validation.
   std::pair<sg::dist::Dataset, sg::dist::Dataset> datasets(const Corpus& corpus) const;
+
+ private:
+  std::int64_t training_tokens(const Corpus& corpus) const {
+    return static_cast<std::int64_t>((1 - val_fraction) * static_cast<double>(corpus.size()));
+  }
 };
 
 }  // namespace samples

@@ -188,8 +188,7 @@ std::string Tokenizer::decode(const std::vector<std::int64_t>& ids) const {
 
 void Tokenizer::copy_files(const fs::path& folder) const {
   if (is_bytes()) return;
-  for (const char* name : {"vocab.json", "merges.txt", "tokenizer.json", "tokenizer_config.json",
-                           "special_tokens_map.json", "added_tokens.json"}) {
+  for (const char* name : file_names) {
     if (fs::exists(folder_ / name))
       sg::write_file_atomically(folder / name, read_text(folder_ / name));
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <filesystem>
 #include <map>
@@ -15,6 +16,14 @@ class BytePairs;
 /// Text to ids and back. By default each byte is its own id.
 class Tokenizer {
  public:
+  /// The files that may belong to one.
+  static constexpr std::array file_names{"vocab.json",
+                                         "merges.txt",
+                                         "tokenizer.json",
+                                         "tokenizer_config.json",
+                                         "special_tokens_map.json",
+                                         "added_tokens.json"};
+
   /// GPT-2's byte-level BPE, from a model folder's vocab.json and merges.txt, or its
   /// tokenizer.json.
   static Tokenizer gpt2(const std::filesystem::path& folder);

@@ -211,7 +211,7 @@ TEST_F(Checkpoints, ABackgroundSaveHoldsTheStateOfItsCall) {
 
 TEST_F(Checkpoints, ABackgroundErrorReachesTheNextCallOrTheEnd) {
   const auto save_nan = [&](ProcessGroup& world, bool save_again) {
-    Training run(world);
+    Training run(world, {}, 64);
     if (world.rank() == 1) run.model->scale.local().fill_(NAN);
     run.checkpoints.save_async(folder.path(), 1);
     run.model->scale.local().fill_(1);

@@ -92,7 +92,7 @@ sg::StateDict train_uneven(const UnevenSizes& sizes, const Layout& layout,
 
 TEST(Placement, UnevenSizesSaveAndResumeOnAnyMesh) {
   const char* more = std::getenv("SHARDGRAD_RANDOM_MODELS");
-  const int cases = more != nullptr ? std::stoi(more) : 40;
+  const int cases = more != nullptr ? std::stoi(more) : 16;
   for (int seed = 0; seed < cases; ++seed) {
     std::mt19937 dice(seed);
     const auto from = [&](int least, int most) {

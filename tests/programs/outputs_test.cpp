@@ -56,9 +56,9 @@ TEST_F(Outputs, ARunThatCannotSaveStops) {
 }
 
 TEST_F(Outputs, RuinedWeightsAreNotExported) {
-  expect_one_error(small_model() + words_of("--steps 1 --warmup 0 --lr 1e30") +
-                       Words{"--export", folder / "export"},
-                   "training has diverged");
+  expect_one_error(
+      small_model() + words_of("--stop-after 1 --lr 1e30") + Words{"--export", folder / "export"},
+      "training has diverged");
   EXPECT_FALSE(exists(folder / "export/model.safetensors"));
 }
 
@@ -94,8 +94,8 @@ TEST_F(Outputs, ATimeLimitSavesAndStops) {
 TEST_F(Outputs, TheCheckpointCommandVerifiesAndExtracts) {
   const Words command = program("shardgrad") + Words{"checkpoint", run_folder};
   expect_one_error(command, "there is no checkpoint in");
-  const Words model = small_model() + words_of("--ranks 4 --tp 2 --strategy fsdp --save-every 3");
-  ASSERT_EQ(run(model + saving).status, 0);
+  const Words model = small_model() + words_of("--ranks 4 --tp 2 --strategy fsdp");
+  ASSERT_EQ(run(model + saving + words_of("--save-every 3")).status, 0);
   EXPECT_THAT(run(command).out, HasSubstr("step-6: ok, step 6, 4 ranks"));
 
   std::filesystem::resize_file(run_folder + "/checkpoint-000002-step-6/shard-00002.safetensors", 9);

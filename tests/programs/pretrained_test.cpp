@@ -160,6 +160,26 @@ TEST_F(ModelFolder, AnExportMustNotContradictWhatTheFolderHolds) {
   expect_one_error(command, "in several files");
 }
 
+TEST_F(ModelFolder, ItsTokenizerReplacesAnotherAndIsFoundFromACheckpoint) {
+  write_tokenizer();
+  const TemporaryFolder results;
+  std::filesystem::create_directory(results / "model");
+  write_file(results / "model/added_tokens.json", R"({"the": 7})");
+  ASSERT_EQ(run(small_model() + Words{"--init", folder.path(), "--tokenizer", "gpt2", "--export",
+                                      results / "model", "--save", results / "run"})
+                .status,
+            0);
+  const auto ids_from = [&](const char* name, const Words& more = {}) {
+    return generate(Words{"--init", results / name, "--prompt", " the", "--tokens", "0", "--ids"} +
+                    more);
+  };
+  EXPECT_EQ(ids_from("model").out, "258\n");
+  EXPECT_EQ(ids_from("run").out, "258\n");
+  std::filesystem::remove(folder / "vocab.json");
+  EXPECT_THAT(ids_from("run").err, HasSubstr("--tokenizer-from"));
+  EXPECT_EQ(ids_from("run", {"--tokenizer-from", results / "model"}).out, "258\n");
+}
+
 TEST_F(ModelFolder, AddedTokensAreNeverSplit) {
   write_tokenizer();
   write_file(folder / "added_tokens.json", R"({"[P]": 257, "[P]x": 258})");

@@ -101,6 +101,19 @@ TEST_F(Resume, ASignalSavesAtTheNextStep) {
   }
 }
 
+TEST_F(Resume, MpirunLetsASlowStepSaveWithTheSettingsInTheDocs) {
+  if (!have_mpi()) GTEST_SKIP() << "this build has no MPI";
+  for (const int signal : {SIGTERM, SIGUSR1}) {
+    const std::size_t before = steps_logged();
+    Process job(Words{"env", "OMPI_MCA_odls_base_sigkill_timeout=4"} + mpirun(2) + model + saving +
+                words_of("--steps 1000000 --link-latency 0.01"));
+    ASSERT_TRUE(eventually([&] { return steps_logged() > before; }));
+    kill(job.id(), signal);
+    job.wait();
+    EXPECT_EQ(newest_step(), steps_logged());
+  }
+}
+
 /// Those of a process's threads that are at work and would run a handler for SIGTERM.
 int busy_threads_open_to_signals(pid_t id) {
   int count = 0;
@@ -228,7 +241,8 @@ TEST_F(Resume, TheLauncherRestartsAFailedJob) {
   const Words trainer = model + words_of("--steps 60");
   Process job(launcher(2) + Words{"--max-restarts", "1"} + trainer + saving +
               words_of("--save-every 1"));
-  ASSERT_TRUE(eventually([&] { return steps_logged() >= 2; }));
+  ASSERT_TRUE(
+      eventually([&] { return steps_logged() >= 3; }));  // the second save waited for the first
   for (const pid_t child : job.children()) {
     if (name_of(child) == "train_gpt") kill(child, SIGKILL);
   }
