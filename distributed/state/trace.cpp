@@ -83,22 +83,25 @@ class Trace::State {
           from_data(std::span(reinterpret_cast<const std::uint8_t*>(own.data()), own.size())), 0);
       return;
     }
-    AtomicFile file(path);
-    const auto write = [&](const auto& bytes) { file.write(std::as_bytes(std::span(bytes))); };
-    write(R"({"otherData":)" +
+    int heard = 1;
+    try {
+      AtomicFile file(path);
+      const auto write = [&](const auto& bytes) { file.write(std::as_bytes(std::span(bytes))); };
+      write(
+          R"({"otherData":)" +
           text_of({{"format", "shardgrad trace"}, {"version", format_version}, {"title", title_}}) +
           ",\n\"traceEvents\":[\n");
-    write(own);
-    for (int rank = 1; rank < group_.size(); ++rank) {
-      const Tensor size = tensor(0);
-      group_.recv(size, rank);
-      const Tensor theirs = empty({size.item<std::int64_t>()}, {.dtype = uint8});
-      group_.recv(theirs, rank);
-      write(std::string_view(",\n"));
-      write(theirs.to_vector<std::uint8_t>());
+      write(own);
+      while (heard < group_.size()) {
+        write(std::string_view(",\n"));
+        write(events_of(heard++).to_vector<std::uint8_t>());
+      }
+      write(std::string_view("\n]}\n"));
+      file.commit();
+    } catch (const Error&) {
+      while (heard < group_.size()) events_of(heard++);  // or they would wait to send
+      throw;
     }
-    write(std::string_view("\n]}\n"));
-    file.commit();
   }
 
  private:
@@ -109,6 +112,14 @@ class Trace::State {
     Moment begin;
     Moment end;
   };
+
+  Tensor events_of(int rank) const {
+    const Tensor size = tensor(0);
+    group_.recv(size, rank);
+    const Tensor text = empty({size.item<std::int64_t>()}, {.dtype = uint8});
+    group_.recv(text, rank);
+    return text;
+  }
 
   void stop() const {
     if (tracing.recorder == recorder_.get()) tracing = {};

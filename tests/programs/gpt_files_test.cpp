@@ -16,7 +16,7 @@ class GptFiles : public testing::Test {
   }
   static Outcome generate(const std::string& model, const std::string& flags = "") {
     return run(program("generate") + Words{"--init", model} +
-               words_of("--device cpu --prompt The --tokens 12 --ids --seed 3 " + flags));
+               words_of("--device cpu --prompt The --tokens 60 --ids --seed 3 " + flags));
   }
   static std::map<std::string, std::string> files_in(const std::filesystem::path& path) {
     std::map<std::string, std::string> files;
