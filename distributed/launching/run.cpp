@@ -68,36 +68,39 @@ bool is_peer_failure(const std::exception_ptr& failure) {
   }
 }
 
-/// `on_failure` runs while the exception is current, before the communicator's stream is joined.
+/// `on_failure` runs while the exception is current, before the communicator's stream is joined. It
+/// is told whether other ranks may still be waiting for this one.
 void run_rank(const Body& body, std::unique_ptr<Transport> transport, int threads,
-              const JobSettings& settings, const std::function<void()>& on_failure) {
+              const JobSettings& settings, const std::function<void(bool)>& on_failure) {
   const Scoped identity(this_rank(), RankIdentity{transport->rank(), transport->size()});
   const Scoped none_yet(late_failure, std::string());
   const int previous_threads = get_num_threads();
   std::shared_ptr<Communicator> communicator;
+  bool awaited = transport->size() > 1;
   try {
     set_num_threads(threads);
     communicator = Communicator::world(std::move(transport), settings);
     dist::ProcessGroup world(communicator);
     body(world);
     communicator->leave();
+    awaited = false;
     check(late_failure.empty(), "{}", late_failure);
   } catch (...) {
-    on_failure();
+    on_failure(awaited);
   }
   set_num_threads(previous_threads);
 }
 
 void run_as_process(const Body& body, const dist::RunOptions& options, ProcessJob job) {
   const int rank = job.world->rank();
-  const int size = job.world->size();
   const bool mpi = job.world->name() == std::string_view("mpi");
   std::exception_ptr failure;
   run_rank(body, std::move(job.world),
            threads_per_rank(options, std::max(job.ranks_sharing_cores, 1)),
-           job_settings(options, job.local_rank, job.local_size), [&] {
+           job_settings(options, job.local_rank, job.local_size), [&](bool awaited) {
              failure = std::current_exception();
-             if (size == 1) return;
+             // An abort can also hang mpirun once the other ranks are in MPI_Finalize.
+             if (!awaited) return;
              // Most errors strike every rank alike, and rank 0 ends an MPI job for all.
              if (mpi && rank != 0 && !is_peer_failure(failure)) std::this_thread::sleep_for(1s);
              print_error(failure);
@@ -149,7 +152,7 @@ class ThreadJob {
 
   void serve(int rank) {
     run_rank(body_, hub_->connect(rank), threads_, job_settings(options_, rank, ranks_),
-             [&] { record_failure(rank); });
+             [&](bool /*awaited*/) { record_failure(rank); });
     record_end(rank);
   }
 

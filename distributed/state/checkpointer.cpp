@@ -262,7 +262,14 @@ void Checkpointer::load(const Manifest& manifest, Resumed& resumed) const {
     const StateDict all = open_shards(resumed.path, manifest, world_.rank(), world_.size());
     std::map<std::string, StateDict> states;  // all first, so that a refusal changes nothing
     for (const auto& [name, part] : parts_) states[name] = state_for(all, name, part.spread);
-    for (const auto& [name, part] : parts_) part.load(states[name]);
+    for (const auto& [name, part] : parts_) {
+      try {
+        part.load(states[name]);
+      } catch (const std::exception& failure) {
+        check(!states[name].empty(), "it has no part '{}': {}", name, plain_message(failure));
+        throw;
+      }
+    }
     return read_loops(states[random_part], world_.rank(), world_.size());
   };
   const auto merge = [](const std::vector<Json>& reports) {

@@ -105,7 +105,8 @@ class Checkpointer {
 
   /// To learn before training what `save` would find: it throws if the folder cannot be written or
   /// has no room for `bytes`, or if another job is saving into it. It returns the folder's newest
-  /// checkpoint, unless that is the one that was resumed.
+  /// checkpoint, unless that is the one that was resumed. Call it before `resume`, so that an
+  /// earlier job cannot save in between.
   std::optional<std::filesystem::path> claim(const std::filesystem::path& folder,
                                              std::int64_t bytes = 1);
   /// Loads the newest whole checkpoint in `folder`, or `folder` itself if that is one. It throws if

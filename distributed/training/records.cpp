@@ -30,6 +30,7 @@ void DataRecord::measure(const training::Task& task) {
     sum = crc32_z(sum, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size());
     seen += std::ssize(bytes);
   };
+  if (!task.shuffle) add(std::as_bytes(std::span("in order")));
   if (!task.data_id.empty()) add(std::as_bytes(std::span(task.data_id)));
   const std::int64_t samples = task.data_id.empty() ? std::min(most_samples, task.data.size()) : 0;
   for (std::int64_t i = 0; i < samples && seen < most_bytes; ++i) {

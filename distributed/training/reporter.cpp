@@ -56,6 +56,14 @@ std::string shown_scores(const training::Scores& scores, const char* separator) 
   return text;
 }
 
+std::optional<std::int64_t> step_in(const std::string& line) {
+  std::int64_t step = 0;
+  if (std::sscanf(line.c_str(), R"({ "step" : %18)" SCNd64, &step) != 1) return std::nullopt;
+  return step;
+}
+
+bool is_validation(const std::string& line) { return line.find("val_loss") != std::string::npos; }
+
 }  // namespace
 
 Reporter::Reporter(std::int64_t total_steps, training::SpeedUnit unit, std::string log_path,
@@ -70,7 +78,7 @@ std::string Reporter::back_up_log() const {
   if (!std::filesystem::is_regular_file(log_path_, error) || std::filesystem::is_empty(log_path_))
     return {};
   for (int number = 1;; ++number) {
-    std::string copy = fmt::format("{}.{}", log_path_, number);
+    std::string copy = fmt::format("{}.{}", std::filesystem::canonical(log_path_).string(), number);
     if (std::filesystem::exists(copy, error)) continue;
     std::filesystem::copy_file(log_path_, copy, error);
     check(!error, "cannot copy the earlier log to {}: {}", copy, error.message());
@@ -78,7 +86,19 @@ std::string Reporter::back_up_log() const {
   }
 }
 
-void Reporter::open_log(std::int64_t steps_done) {
+bool Reporter::log_holds_more_than(std::int64_t step) const {
+  std::error_code ignored;
+  if (!std::filesystem::is_regular_file(log_path_, ignored)) return false;
+  std::ifstream earlier(log_path_);
+  for (std::string line; std::getline(earlier, line);) {
+    const bool cut_short = earlier.eof() && line.size() < 16 && line.starts_with('{');
+    const std::optional<std::int64_t> logged = step_in(line);
+    if (logged ? *logged > step : !cut_short && !is_validation(line)) return true;
+  }
+  return false;
+}
+
+void Reporter::open_log(std::int64_t steps_done, bool validates_again) {
   if (log_path_.empty()) return;
   std::error_code ignored;
   const bool continues = steps_done > 0 && std::filesystem::is_regular_file(log_path_, ignored);
@@ -86,9 +106,9 @@ void Reporter::open_log(std::int64_t steps_done) {
     std::ifstream earlier(log_path_);
     std::uintmax_t kept = 0;
     for (std::string line; std::getline(earlier, line) && !earlier.eof(); kept += line.size() + 1) {
-      std::int64_t step = 0;
-      if (std::sscanf(line.c_str(), R"({ "step" : %18)" SCNd64, &step) != 1 || step > steps_done)
-        break;
+      const std::optional<std::int64_t> step = step_in(line);
+      if (!step || *step > steps_done) break;
+      if (validates_again && *step == steps_done && is_validation(line)) break;
     }
     std::filesystem::resize_file(log_path_, kept, ignored);
   }

@@ -23,8 +23,11 @@ class Reporter {
 
   /// Copies an earlier run's log to a free name, and returns that; empty if there is none to copy.
   std::string back_up_log() const;
-  /// Keeps the lines of the steps that a resumed run has behind it.
-  void open_log(std::int64_t steps_done);
+  /// Whether the file is something else than a log, or one that goes on after this step.
+  bool log_holds_more_than(std::int64_t step) const;
+  /// Keeps the lines of the steps that a resumed run has behind it, but for the validation of the
+  /// last one if the run `validates_again`.
+  void open_log(std::int64_t steps_done, bool validates_again);
   void step(const training::StepRecord& record, std::int64_t peak_bytes);
   void validation(std::int64_t step, const training::Scores& scores, bool best);
   void finish(const training::Scores& scores, const std::vector<std::int64_t>& peak_bytes);

@@ -52,6 +52,13 @@ void check_writable(const std::filesystem::path& file) {
 void check_outputs(const training::Settings& settings) {
   if (!settings.trace.empty()) check_writable(settings.trace);
   std::error_code unknown;  // opening the log names such faults
+  for (const std::string& output : {settings.log, settings.trace}) {
+    const std::filesystem::path file = std::filesystem::canonical(output, unknown);
+    const bool is_manifest =
+        file.filename() == manifest_name && exists(file.parent_path() / shard_name(0), unknown);
+    check(!is_manifest && !is_shard_name(file.filename().string()),
+          "{} is part of a checkpoint, and would be overwritten", output);
+  }
   const std::filesystem::path log =
       std::filesystem::weakly_canonical(std::filesystem::absolute(settings.log, unknown), unknown);
   if (log.empty()) return;

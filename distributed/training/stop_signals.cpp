@@ -70,6 +70,16 @@ StopSignals::~StopSignals() {
   for (const auto& [number, handler] : earlier_handlers) sigaction(number, &handler, nullptr);
 }
 
-bool StopSignals::received() { return stop_received; }
+bool StopSignals::received() {
+  // What a rank raises itself goes to its own thread alone, where it is blocked.
+  sigset_t pending;
+  sigpending(&pending);
+  for (const int number : stop_signals) {
+    struct sigaction action{};
+    if (sigismember(&pending, number) == 1) sigaction(number, nullptr, &action);
+    if (action.sa_handler == note_stop_signal) stop_received = true;
+  }
+  return stop_received;
+}
 
 }  // namespace shardgrad::training

@@ -1,6 +1,7 @@
 #include "shardgrad/distributed/training/trainer.h"
 
 #include <cmath>
+#include <limits>
 
 #include "shardgrad/autograd/ops/creation.h"
 #include "shardgrad/core/check.h"
@@ -72,6 +73,10 @@ class Trainer::Run {
   void report_end(const Scores& scores);
   void warn(const std::string& text) {
     if (reporter_) reporter_->warn(text);
+  }
+  bool validation_is_due() const {
+    return settings_.eval_every > 0 && step_ % settings_.eval_every == 0 &&
+           step_ > validations_.last_step;
   }
   bool done() const {
     return step_ >= steps_ || (settings_.stop_after > 0 && step_ >= settings_.stop_after) ||
@@ -157,6 +162,8 @@ std::optional<Scores> Trainer::Run::fit() {
 }
 
 void Trainer::Run::resume() {
+  // The job that this one replaces may still be writing its last checkpoint.
+  if (!settings_.save.empty()) checkpoints().claim(settings_.save);
   const dist::Resumed resumed = checkpoints().resume(settings_.resume);
   for (const std::string& fault : resumed.damaged)
     warn("passing over a damaged checkpoint: " + fault);
@@ -166,7 +173,7 @@ void Trainer::Run::resume() {
   say(fmt::format("resuming after step {} from {}", step_, resumed.path.string()));
   if (settings_.save == settings_.resume) saved_step_ = step_;
   if (data_.has_changed())
-    warn("the training data differs from the data with which this checkpoint was saved");
+    warn("the training data differs, in content or in order, from that of this checkpoint");
   for (const std::string& part : resumed.from_one_rank)
     warn(fmt::format("'{}' differed between the ranks of another layout; all get rank 0's", part));
 }
@@ -185,8 +192,15 @@ void Trainer::Run::claim_outputs() {
         "stay: to get it back later, pass --resume {}{}",
         settings_.save, settings_.save, hidden->string(),
         old_log.empty() ? "" : ". Its log is now " + old_log));
+  } else if (!settings_.resume.empty()) {
+    // A run that goes on in its own folder only does again the steps that it had not saved.
+    std::error_code absent;
+    const bool in_place = std::filesystem::equivalent(settings_.save, settings_.resume, absent);
+    if (reporter_->log_holds_more_than(in_place ? std::numeric_limits<std::int64_t>::max() : step_))
+      warn(fmt::format("{} holds more than the {} steps behind this run; all of it is now in {}",
+                       settings_.log, step_, reporter_->back_up_log()));
   }
-  reporter_->open_log(step_);
+  reporter_->open_log(step_, validation_is_due());
 }
 
 void Trainer::Run::train() {
@@ -259,9 +273,7 @@ StepRecord Trainer::Run::update(const dist::Batch& batch) {
 }
 
 bool Trainer::Run::validate_if_due() {
-  if (settings_.eval_every == 0 || step_ % settings_.eval_every != 0 ||
-      step_ <= validations_.last_step || agreed_stop_ == Stop::by_signal)
-    return false;
+  if (!validation_is_due() || agreed_stop_ == Stop::by_signal) return false;
   scores_ = evaluate(task_.validation, true);
   if (!scores_) return false;
   validations_.last_step = step_;

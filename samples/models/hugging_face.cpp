@@ -185,8 +185,20 @@ class Draft {
 
 }  // namespace
 
+bool is_model_file(const fs::path& folder, const fs::path& file) {
+  const std::string name = file.filename();
+  const bool has_such_a_name = name.find(".safetensors") != std::string::npos ||
+                               name == "config.json" || name == "vocab.json" ||
+                               name == "merges.txt" || name == "tokenizer.json";
+  return has_such_a_name &&
+         weakly_canonical(absolute(folder) / name) == weakly_canonical(absolute(file));
+}
+
 GptConfig read_config(const fs::path& folder, GptConfig config) {
   const fs::path path = folder / "config.json";
+  require(exists(path) || !is_directory(folder) || sg::dist::Checkpoint::list(folder).empty(),
+          "{} holds a run's checkpoints; --resume continues it, and --export then writes a model",
+          folder.string());
   const Json json = read_json(path);
   check_architecture(json, path);
 

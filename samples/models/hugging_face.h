@@ -12,6 +12,9 @@ namespace samples::hugging_face {
 /// `config` with the folder's architecture.
 GptConfig read_config(const std::filesystem::path& folder, GptConfig config);
 
+/// Whether `file` is one that loading or exporting `folder` touches. Neither has to exist.
+bool is_model_file(const std::filesystem::path& folder, const std::filesystem::path& file);
+
 /// One tensor at a time, so that no rank of a sharded model holds all of it.
 void load_weights(const std::filesystem::path& folder, const Gpt& model);
 

@@ -89,6 +89,12 @@ void GptFlags::prepare_run() const {
               input);
     }
   }
+  for (const std::string& output : {training.log, training.trace}) {
+    for (const std::string& folder : {init, export_to}) {
+      require(output.empty() || folder.empty() || !hugging_face::is_model_file(folder, output),
+              "{} is a file of the model in {}, and would be overwritten", output, folder);
+    }
+  }
   if (!export_to.empty()) {
     hugging_face::prepare_export(export_to, model, on_bytes());
     if (std::error_code absent; std::filesystem::equivalent(init, export_to, absent)) {

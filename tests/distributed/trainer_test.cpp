@@ -1,3 +1,4 @@
+#include <csignal>
 #include <nlohmann/json.hpp>
 
 #include "distributed/models.h"
@@ -343,6 +344,19 @@ TEST_F(TrainerFiles, OneRankCanStopAPlainModelWhoseModesSurviveValidation) {
     EXPECT_TRUE(trainer.fit());
   });
   EXPECT_THAT(saved(), ElementsAre("1", "2", "best"));
+}
+
+// In a process of its own, since a signal is never forgotten.
+TEST(StopSignalsDeathTest, ASignalThatARankRaisesCounts) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto raise_and_ask = [] {
+    std::signal(SIGUSR1, SIG_DFL);
+    const StopSignals signals;
+    const bool before = StopSignals::received();
+    std::raise(SIGUSR1);
+    std::_Exit(!before && StopSignals::received() ? 0 : 1);
+  };
+  EXPECT_EXIT(raise_and_ask(), testing::ExitedWithCode(0), "");
 }
 
 TEST(Trainer, RefusesWhatItCouldNotTrainRightly) {

@@ -46,6 +46,30 @@ TEST_F(Outputs, OneThatFailsDoesNotCostTheOthers) {
   EXPECT_THAT(errors, HasSubstr("error: cannot save step 20"));
 }
 
+TEST_F(Outputs, OneThatFailsEndsAnMpiJobWithoutAnAbort) {
+  if (!have_mpi()) GTEST_SKIP() << "this build has no MPI";
+  const Outcome outcome = run(mpirun(2) + small_model() + Words{"--log", "/dev/full"});
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_THAT(outcome.err, HasSubstr("error: cannot write /dev/full"));
+  EXPECT_THAT(outcome.err, testing::Not(HasSubstr("MPI_ABORT")));
+}
+
+TEST_F(Outputs, ALogOrTraceReplacesNoModelOrCheckpoint) {
+  const std::string model = folder / "model";
+  ASSERT_EQ(run(small_model() + saving + Words{"--export", model}).status, 0);
+  const std::string checkpoint = sg::dist::Checkpoint::list(run_folder).at(0);
+  for (const std::string& file :
+       {model + "/model.safetensors", model + "/config.json", checkpoint + "/manifest.json",
+        checkpoint + "/shard-00000.safetensors"}) {
+    const std::string before = read_file(file);
+    for (const char* flag : {"--log", "--trace"})
+      expect_one_error(small_model() + Words{"--init", model, flag, file}, "would be overwritten");
+    EXPECT_EQ(read_file(file), before);
+  }
+  EXPECT_EQ(run(small_model() + Words{"--init", model, "--log", model + "/log.json"}).status, 0);
+  expect_one_error(small_model() + Words{"--init", run_folder}, "--resume continues it");
+}
+
 TEST_F(Outputs, ARunThatCannotSaveStops) {
   const Outcome outcome = run(with_files_up_to(10'000) + small_model() + saving +
                               words_of("--ranks 2 --steps 1000000 --save-every 2"));
@@ -76,6 +100,7 @@ TEST_F(Outputs, ChangedDataIsNoticedOnResuming) {
   write_file(command[2], text);
   ASSERT_EQ(run(command + words_of("--stop-after 1")).status, 0);
   EXPECT_EQ(run(command + words_of("--stop-after 2 --ranks 2 --batch 3")).err, "");
+  EXPECT_THAT(run(command + words_of("--stop-after 2 --no-shuffle")).err, HasSubstr("in order"));
   text[text.size() / 2] = '~';
   write_file(command[2], text);
   const Outcome outcome = run(command);

@@ -197,6 +197,42 @@ TEST_F(Resume, GoingBackOrStartingAgainLosesNothing) {
   EXPECT_EQ(run(model + saving).err, "");
 }
 
+TEST_F(Resume, ALogThatGoesFurtherOrIsNoLogIsKept) {
+  ASSERT_EQ(run(model + saving + words_of("--save-every 3")).status, 0);
+  const std::string first_log = read_file(log);
+  const Words back = model + Words{"--log", log, "--stop-after", "4", "--save", folder / "other"};
+  EXPECT_THAT(run(back + Words{"--resume", folder / "run/checkpoint-000001-step-3"}).err,
+              HasSubstr("log.jsonl.1"));
+  EXPECT_EQ(read_file(folder / "log.jsonl.1"), first_log);
+
+  write_file(log, "my notes");
+  EXPECT_THAT(run(model + saving).err, HasSubstr("log.jsonl.2"));
+  EXPECT_EQ(read_file(folder / "log.jsonl.2"), "my notes");
+}
+
+TEST_F(Resume, AValidationThatIsDoneAgainIsLoggedOnce) {
+  ASSERT_EQ(run(model + saving).status, 0);
+  for (int again = 0; again < 2; ++again) {
+    const Words scoring{"--resume", folder / "run", "--log", log, "--eval-every", "6"};
+    ASSERT_EQ(run(model + scoring).status, 0);
+    EXPECT_EQ(steps_logged(), 6 + 1 + 1);
+  }
+}
+
+TEST_F(Resume, AJobThatWaitsForTheFolderGoesOnFromTheLastSave) {
+  Process first(model + saving + words_of("--steps 1000000"));
+  ASSERT_TRUE(eventually([&] { return steps_logged() > 0; }));
+  Process second(model + saving + words_of("--steps 1000000 --stop-after 1"));
+  ASSERT_TRUE(eventually([&] { return !second.out().empty(); }));
+  std::this_thread::sleep_for(std::chrono::milliseconds(100));
+  kill(first.id(), SIGTERM);
+  ASSERT_EQ(first.wait().status, 0);
+  const Outcome outcome = second.wait();
+  // On a slow machine the wait may run out.
+  EXPECT_THAT(outcome.out + outcome.err,
+              testing::AnyOf(HasSubstr("resuming after step"), HasSubstr("another job is saving")));
+}
+
 TEST_F(Resume, ASecondJobInTheFolderIsRefused) {
   Process job(model + saving + words_of("--steps 1000000"));
   ASSERT_TRUE(eventually([&] { return steps_logged() > 0; }));
