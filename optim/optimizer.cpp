@@ -6,6 +6,7 @@
 #include "shardgrad/autograd/ops/creation.h"
 #include "shardgrad/autograd/ops/elementwise.h"
 #include "shardgrad/autograd/sharding.h"
+#include "shardgrad/core/half.h"
 #include "shardgrad/optim/state_reader.h"
 
 namespace shardgrad::optim {

@@ -41,6 +41,12 @@ void save(const ProcessGroup& world, AdamW& optimizer, DataLoader& loader) {
 #include "checkpoints_1.inc"
 }
 
+void stop_on_a_signal(const ProcessGroup& world) {
+  while (true) {
+#include "checkpoints_2.inc"
+  }
+}
+
 void trace(const ProcessGroup& world, const Tensor& x, const Tensor& y) {
 #include "tracing_1.inc"
 }
