@@ -76,7 +76,8 @@ sg::StateDict train_uneven(const UnevenSizes& sizes, const Layout& layout,
     const auto model = sg::training::distribute<UnevenModel>(layout, world, sizes);
     sg::optim::SGD optimizer(model.parameters(), {.lr = 0.1, .momentum = 0.9});
     std::vector<std::int64_t> ids(5);
-    for (std::size_t i = 0; i < ids.size(); ++i) ids[i] = std::int64_t(i * 7) % sizes.vocab;
+    for (std::size_t i = 0; i < ids.size(); ++i)
+      ids[i] = static_cast<std::int64_t>(i * 7) % sizes.vocab;
     const auto loss = [&](const sg::dist::Batch& batch) {
       return sg::cross_entropy(model(batch.inputs), batch.targets);
     };
