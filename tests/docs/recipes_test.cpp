@@ -150,6 +150,7 @@ TEST(Recipes, TheMaskedLossIsTheMeanOverAllTokens) {
 
 TEST(Recipes, TheKernelWorksOnSplitFeatures) {
   struct Smooth : Net {
+    // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): forward is not virtual
     Tensor forward(const Tensor& x) const { return head(smoothstep(body(x))); }
   };
   check_layouts(sg::nn::make<Smooth>, {features(), classes()}, classify,
