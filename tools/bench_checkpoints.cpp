@@ -16,8 +16,8 @@ namespace fs = std::filesystem;
 
 /// A model under FSDP with AdamW's state, as after one step.
 struct Job {
-  Job(const GptConfig& config, const sg::dist::ProcessGroup& ranks)
-      : world(ranks),
+  Job(const GptConfig& config, sg::dist::ProcessGroup ranks)
+      : world(std::move(ranks)),
         model(sg::nn::make<Gpt>(config), world),
         optimizer(model.parameters()),
         checkpoints(world, {.keep = 1}) {
