@@ -106,6 +106,7 @@ void Op::attach(std::span<Tensor> outputs, BackwardFunction backward) {
     node_->sequence = sequence.fetch_add(1, std::memory_order_relaxed);
     node_->backward = std::move(backward);
     node_->pure = pure_;
+    node_->outputs.reserve(outputs.size());
   }
   for (Tensor& output : outputs) {
     check(output.defined(), "{}: an output is undefined", name_);

@@ -23,8 +23,9 @@ Tensor compute(const char* op, functor::Any function, DType dtype, const Operand
   Device device = cpu;
   const auto include = [&](const Operand& operand) {
     if (operand.scalar()) return;
-    shape = broadcast_shapes(op, shape, operand.tensor().shape());
-    device = operand.tensor().device();
+    const Array& array = array_of(operand.tensor());
+    shape = shape.size() == 0 ? array.shape() : broadcast_shapes(op, shape, array.shape());
+    device = array.device();
   };
   (include(operands), ...);
   Array out(shape, dtype, device);
