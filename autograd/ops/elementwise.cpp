@@ -24,7 +24,7 @@ Tensor compute(const char* op, functor::Any function, DType dtype, const Operand
   const auto include = [&](const Operand& operand) {
     if (operand.scalar()) return;
     const Array& array = array_of(operand.tensor());
-    shape = shape.size() == 0 ? array.shape() : broadcast_shapes(op, shape, array.shape());
+    shape = shape.empty() ? array.shape() : broadcast_shapes(op, shape, array.shape());
     device = array.device();
   };
   (include(operands), ...);
