@@ -188,8 +188,8 @@ class Draft {
 bool is_model_file(const fs::path& folder, const fs::path& file) {
   const std::string name = file.filename();
   const bool has_such_a_name = name.find(".safetensors") != std::string::npos ||
-                               name == "config.json" || name == "vocab.json" ||
-                               name == "merges.txt" || name == "tokenizer.json";
+                               name == "config.json" ||
+                               std::ranges::count(Tokenizer::file_names, name) > 0;
   return has_such_a_name &&
          weakly_canonical(absolute(folder) / name) == weakly_canonical(absolute(file));
 }

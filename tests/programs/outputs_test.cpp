@@ -66,6 +66,8 @@ TEST_F(Outputs, ALogOrTraceReplacesNoModelOrCheckpoint) {
       expect_one_error(small_model() + Words{"--init", model, flag, file}, "would be overwritten");
     EXPECT_EQ(read_file(file), before);
   }
+  expect_one_error(small_model() + Words{"--init", model, "--log", model + "/added_tokens.json"},
+                   "would be overwritten");
   EXPECT_EQ(run(small_model() + Words{"--init", model, "--log", model + "/log.json"}).status, 0);
   expect_one_error(small_model() + Words{"--init", run_folder}, "--resume continues it");
 }
