@@ -99,7 +99,7 @@ void run_as_process(const Body& body, const dist::RunOptions& options, ProcessJo
            threads_per_rank(options, std::max(job.ranks_sharing_cores, 1)),
            job_settings(options, job.local_rank, job.local_size), [&](bool awaited) {
              failure = std::current_exception();
-             // An abort can also hang mpirun once the other ranks are in MPI_Finalize.
+             // Ranks that have left may be in MPI_Finalize, which an abort must not race.
              if (!awaited) return;
              // Most errors strike every rank alike, and rank 0 ends an MPI job for all.
              if (mpi && rank != 0 && !is_peer_failure(failure)) std::this_thread::sleep_for(1s);

@@ -42,8 +42,8 @@ void Checkpoint::verify() const {
 }
 
 StateDict Checkpoint::state(const std::string& part) const {
-  StateDict tensors = detail::part_of(detail::open_shards(path_, *manifest_), part);
   detail::check(std::ranges::count(parts(), part) > 0, "{} has no part '{}'", path_.string(), part);
+  StateDict tensors = detail::part_of(detail::open_shards(path_, *manifest_), part);
   detail::check(!tensors.empty(), "each rank of {} has a '{}' of its own, so there is no whole one",
                 path_.string(), part);
   return tensors;
