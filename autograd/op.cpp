@@ -40,6 +40,22 @@ void adopt_tag(const Tensor& output) {
   detail::split::with_term(output, impl.tag->group, term);
 }
 
+/// An op reads a weight to which `layer` adds a LoRA update. Returns the mark for its results.
+std::shared_ptr<const std::string> follow_adapted_weight(
+    const std::string& op, std::span<const Tensor> inputs,
+    const std::shared_ptr<const std::string>& layer) {
+  // An embedding that is tied to the layer looks up rows of the weight, and has no adapter.
+  const auto is_index = [](const Tensor& x) {
+    return x.defined() && (x.dtype() == int64 || x.dtype() == int32);
+  };
+  if (detail::in_layer_product || std::ranges::any_of(inputs, is_index)) return nullptr;
+  check(op != "linear" && op != "matmul",
+        "{}: the weight of '{}' is used outside that layer's forward, which leaves out its LoRA "
+        "adapter; call the layer, or give add_lora targets that do not include it",
+        op, *layer);
+  return layer;
+}
+
 Source joined(Source a, Source b) {
   if (a == Source::unknown) return b == Source::unknown ? Source::other : b;
   if (a == Source::parameters && b == Source::parameters) return a;
@@ -70,6 +86,8 @@ Op::Op(std::string_view name, std::span<const Tensor> inputs)
       detail::split::with_tag(input, impl.tag);  // `requires_grad_` may have made the port since
       if (impl.tag->term.defined()) terms_.emplace_back(&input - inputs.data(), impl.tag->term);
     }
+    if (const auto& layer = (impl.base ? *impl.base : impl).adapted_in)
+      adapted_in_ = follow_adapted_weight(name_, inputs, layer);
     // A mask's infinities are deliberate, and so is passing them on.
     if (outer_.anomaly && find_anomaly(impl.array) == Anomaly::infinity) infinity_allowed_ = true;
   }
@@ -122,6 +140,7 @@ void Op::attach(std::span<Tensor> outputs, BackwardFunction backward) {
     detail::TensorImpl& impl = impl_of(output);
     impl.source =
         source_ == Source::drawn && output.numel() != drawn_elements_ ? Source::other : source_;
+    if (adapted_in_) impl.adapted_in = adapted_in_;
     if (!node_) continue;
     if (is_floating_point(output.dtype())) {
       impl.origin = {node_, node_->outputs.size()};

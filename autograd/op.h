@@ -108,6 +108,7 @@ class [[nodiscard]] Op {
   std::vector<std::pair<std::size_t, Tensor>> terms_;  // of the inputs that have one
   detail::Source source_ = detail::Source::unknown;
   std::int64_t drawn_elements_ = 0;
+  std::shared_ptr<const std::string> adapted_in_;  // see TensorImpl
   bool pure_ = false;
   bool finished_ = false;
   bool infinity_allowed_ = false;

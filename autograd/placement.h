@@ -39,6 +39,10 @@ class ShardGroup {
   virtual void gather_from_ranks(const Array& all, const Array& own) = 0;
   /// Every rank's `own`, of any length, as one flat array.
   virtual Array gather_unequal(const Array& own, std::string_view label) = 0;
+  /// Sends rank r the next `counts[r]` elements of `input`. Returns what each rank sent here.
+  virtual std::vector<Array> exchange_unequal(const Array& input,
+                                              const std::vector<std::int64_t>& counts,
+                                              std::string_view label) = 0;
 };
 
 struct Placement {
@@ -47,9 +51,10 @@ struct Placement {
   /// The groups over which the tensor was divided, from the last division to the first. Gathering
   /// over each of them in turn makes it whole.
   std::vector<std::shared_ptr<ShardGroup>> groups;
-  bool elsewhere = false;  // another pipeline stage has all of it
-  bool tied = false;       // two pipeline stages have it
-  bool duplicate = false;  // this is the second of those, which sums and gathers skip
+  std::shared_ptr<ShardGroup> stages;  // the one among them that is a pipeline, if any
+  bool elsewhere = false;              // another pipeline stage has all of it
+  bool tied = false;                   // two pipeline stages have it
+  bool duplicate = false;              // this is the second of those, which sums and gathers skip
 };
 
 /// What a rank keeps of a tensor whose own array is not, or not always, there.

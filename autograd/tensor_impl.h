@@ -27,7 +27,16 @@ struct TensorImpl {
   std::unique_ptr<Initializer> pending;
   std::shared_ptr<const Placement> placement;
   std::unique_ptr<Shard> shard;
+  /// For a parameter, the groups whose ranks all hold the same part of it.
+  std::vector<std::shared_ptr<ShardGroup>> copies;
+
+  /// The path of the layer that adds a LoRA update to this weight, or to the weight that this was
+  /// computed from. A product outside a layer would leave the update out, and so throws.
+  std::shared_ptr<const std::string> adapted_in;
 };
+
+/// True while a layer multiplies by its own weight.
+inline thread_local bool in_layer_product = false;
 
 struct Access {
   static const std::shared_ptr<TensorImpl>& pointer(const Tensor& tensor) { return tensor.impl_; }

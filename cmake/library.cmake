@@ -7,6 +7,7 @@ file(GLOB SHARDGRAD_PUBLIC_HEADERS CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_D
 list(REMOVE_ITEM SHARDGRAD_PUBLIC_HEADERS
   autograd/anomaly.h autograd/leaf.h autograd/node.h autograd/placement.h
   autograd/tensor_impl.h autograd/ops/support.h optim/gradients.h optim/state_reader.h
+  optim/whole_matrices.h
   distributed/training/choices.h distributed/training/rates.h distributed/training/reporter.h
   distributed/training/review.h distributed/training/memory_check.h distributed/training/records.h
   distributed/training/saver.h distributed/training/time_limit.h)

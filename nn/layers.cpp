@@ -18,7 +18,7 @@ Linear::Linear(std::int64_t in_features, std::int64_t out_features, bool bias)
 }
 
 Tensor Linear::forward(const Tensor& x, Activation activation) const {
-  return linear(x, weight, bias, activation);
+  return project(x, weight, bias, activation);
 }
 
 std::string Linear::extra_repr() const {

@@ -6,12 +6,13 @@
 
 #include "shardgrad/autograd/ops/normalization.h"
 #include "shardgrad/autograd/ops/products.h"
+#include "shardgrad/nn/adaptable.h"
 #include "shardgrad/nn/module.h"
 
 // Names, layouts and default initialisation are PyTorch's, so that its weights load.
 namespace shardgrad::nn {
 
-class Linear : public Module {
+class Linear : public detail::Adaptable {
  public:
   Linear(std::int64_t in_features, std::int64_t out_features, bool bias = true);
   Tensor forward(const Tensor& x, Activation activation = Activation::none) const;

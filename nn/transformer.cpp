@@ -67,13 +67,11 @@ Tensor MultiheadAttention::forward(const Tensor& query, const Tensor& key, const
 
   std::vector<Tensor> projected;
   if (query.is_same(key) && key.is_same(value)) {
-    projected = linear(query, in_proj_weight, in_proj_bias).chunk(3, -1);
+    projected = project(query, in_proj_weight, in_proj_bias).chunk(3, -1);
   } else {
-    const std::vector<Tensor> weights = in_proj_weight.chunk(3);
-    const std::vector<Tensor> biases =
-        in_proj_bias.defined() ? in_proj_bias.chunk(3) : std::vector<Tensor>(3);
-    projected = {linear(query, weights[0], biases[0]), linear(key, weights[1], biases[1]),
-                 linear(value, weights[2], biases[2])};
+    for (const Tensor& x : {query, key, value})
+      projected.push_back(project(x, in_proj_weight, in_proj_bias, Activation::none,
+                                  static_cast<int>(projected.size())));
   }
   const auto in_heads = [&](const Tensor& x, const Tensor& input) {
     return x.view({input.size(0), input.size(1), heads_, width / heads_}).transpose(1, 2);

@@ -23,7 +23,7 @@ struct AttentionMasks {
   auto tensors() const { return std::tie(attn_mask, key_padding_mask); }
 };
 
-class MultiheadAttention : public Module {
+class MultiheadAttention : public detail::Adaptable {
  public:
   MultiheadAttention(std::int64_t embed_dim, std::int64_t num_heads, double dropout = 0,
                      bool bias = true);

@@ -1,12 +1,14 @@
 #pragma once
 
 #include <optional>
+#include <string>
 #include <utility>
 #include <vector>
 
 #include "shardgrad/optim/optimizer.h"
 
-namespace shardgrad::optim {
+namespace shardgrad {
+namespace optim {
 
 struct AdamOptions {
   double lr = 1e-3;
@@ -16,8 +18,31 @@ struct AdamOptions {
   std::optional<double> weight_decay;
 };
 
+}  // namespace optim
+
+namespace detail {
+
+/// An optimizer that gives some or all of its groups Adam's update.
+class WithAdamGroups : public optim::Optimizer {
+ protected:
+  /// `slots` are for the other groups.
+  WithAdamGroups(std::vector<std::string> slots, bool decoupled)
+      : Optimizer(std::move(slots)), decoupled_(decoupled) {}
+
+  bool decoupled() const { return decoupled_; }
+  void add_adam_group(std::vector<Tensor> params, const optim::AdamOptions& options);
+  void update_adam_group(const ParamGroup& group, const Tensor& skip);
+
+ private:
+  bool decoupled_;
+};
+
+}  // namespace detail
+
+namespace optim {
+
 /// Weight decay is added to the gradient.
-class Adam : public Optimizer {
+class Adam : public detail::WithAdamGroups {
  public:
   explicit Adam(std::vector<Tensor> params, const AdamOptions& options = {})
       : Adam(std::move(params), options, false) {}
@@ -31,8 +56,6 @@ class Adam : public Optimizer {
  private:
   void step_unless(const Tensor& skip) override;
   void update(const Tensor& skip);
-
-  bool decoupled_;
 };
 
 /// Weight decay shrinks the weights directly.
@@ -42,4 +65,5 @@ class AdamW : public Adam {
       : Adam(std::move(params), options, true) {}
 };
 
-}  // namespace shardgrad::optim
+}  // namespace optim
+}  // namespace shardgrad

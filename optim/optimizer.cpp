@@ -1,5 +1,6 @@
 #include "shardgrad/optim/optimizer.h"
 
+#include <algorithm>
 #include <cmath>
 #include <set>
 
@@ -47,6 +48,18 @@ void Optimizer::add_group(ParamGroup group) {
   groups_.push_back(std::move(group));
 }
 
+void Optimizer::add_group(ParamGroup group, std::vector<std::string> slots) {
+  add_group(std::move(group));
+  if (slots != default_slots_) other_slots_[groups_.size() - 1] = std::move(slots);
+}
+
+const std::vector<std::string>& Optimizer::slot_names(const Tensor& parameter) const {
+  for (const auto& [group, names] : other_slots_) {
+    if (std::ranges::count(groups_[group].params, identity(parameter), identity) > 0) return names;
+  }
+  return default_slots_;
+}
+
 Optimizer::ParamGroup& Optimizer::param_group(std::size_t index) {
   check(index < groups_.size(), "optimizer: there is no group {} among {}", index, groups_.size());
   return groups_[index];
@@ -65,7 +78,7 @@ void Optimizer::zero_grad() const {
 
 Optimizer::State Optimizer::fresh_state(const Tensor& parameter) const {
   State state;
-  state.slots.resize(slot_names_.size());
+  state.slots.resize(slot_names(parameter).size());
   for (Tensor& slot : state.slots) slot = state_like(parameter).local();
   return state;
 }
@@ -124,8 +137,9 @@ StateDict Optimizer::sharded_state_dict() const {
         found->second.step - (skipped.defined() ? skipped.item<std::int64_t>() : 0);
     if (steps == 0 && skipped.defined()) continue;
     dict[state_key(index, "step")] = tensor(steps);
-    for (std::size_t slot = 0; slot < slot_names_.size(); ++slot)
-      dict[state_key(index, slot_names_[slot])] = placed(found->second.slots[slot]);
+    const std::vector<std::string>& names = slot_names(all[index]);
+    for (std::size_t slot = 0; slot < names.size(); ++slot)
+      dict[state_key(index, names[slot])] = placed(found->second.slots[slot]);
   }
   return dict;
 }
@@ -154,8 +168,8 @@ void Optimizer::load_state_dict(const StateDict& state) {
     if (!state.contains(state_key(index, "step"))) continue;
     State& loaded = states[identity(all[index])] = fresh_state(all[index]);
     loaded.step = reader.take_count(state_key(index, "step"));
-    for (std::size_t slot = 0; slot < slot_names_.size(); ++slot)
-      load(slot_names_[slot], loaded.slots[slot]);
+    const std::vector<std::string>& names = slot_names(all[index]);
+    for (std::size_t slot = 0; slot < names.size(); ++slot) load(names[slot], loaded.slots[slot]);
   }
   reader.finish();
   groups_ = std::move(groups);

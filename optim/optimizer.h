@@ -49,8 +49,10 @@ class Optimizer {
   };
 
   /// `slots` name the tensors kept per parameter.
-  explicit Optimizer(std::vector<std::string> slots) : slot_names_(std::move(slots)) {}
+  explicit Optimizer(std::vector<std::string> slots) : default_slots_(std::move(slots)) {}
   void add_group(ParamGroup group);
+  /// For a group whose parameters keep other tensors than those.
+  void add_group(ParamGroup group, std::vector<std::string> slots);
   /// For `GradScaler`: `step`, unless the bool scalar `skip` is set. This version reads it on the
   /// host; the library's optimizers leave it on the GPU.
   virtual void step_unless(const Tensor& skip);
@@ -63,10 +65,12 @@ class Optimizer {
 
  private:
   friend class GradScaler;
+  const std::vector<std::string>& slot_names(const Tensor& parameter) const;
   State fresh_state(const Tensor& parameter) const;
 
-  std::vector<std::string> slot_names_;
+  std::vector<std::string> default_slots_;
   std::vector<ParamGroup> groups_;
+  std::map<std::size_t, std::vector<std::string>> other_slots_;  // by group
   std::map<const void*, State> states_;
   std::map<const void*, Tensor> masters_;
 };

@@ -64,9 +64,8 @@ class Communicator final : public ShardGroup {
   /// The same for bytes on the host, which only rank 0 gets.
   std::vector<Array> gather_to_first(const Array& own, std::string_view label);
   dist::Work all_to_all(const Array& output, const Array& input, std::string_view label);
-  /// Sends rank r the next `counts[r]` elements of `input`. Returns what each rank sent here.
   std::vector<Array> exchange_unequal(const Array& input, const std::vector<std::int64_t>& counts,
-                                      std::string_view label);
+                                      std::string_view label) override;
   dist::Work reduce_scatter(const Array& own, const Array& whole, dist::ReduceOp op,
                             std::string_view label);
   dist::Work broadcast(const Array& data, int source, std::string_view label);

@@ -200,6 +200,7 @@ void attach_ddp(const std::shared_ptr<nn::Module>& model, const dist::ProcessGro
       alive->on_gradient(i);
     };
     sharding::take_over_gradient(parameters[i].second, {before_write, accumulated});
+    note_copies(parameters[i].second, group);
   }
 }
 

@@ -4,6 +4,7 @@
 #include "shardgrad/autograd/ops/creation.h"
 #include "shardgrad/autograd/sharding.h"
 #include "shardgrad/autograd/tensor_impl.h"
+#include "shardgrad/distributed/groups/communicator.h"
 #include "shardgrad/nn/cross_sample.h"
 
 namespace shardgrad::detail {
@@ -80,6 +81,10 @@ void make_replicas_equal(const char* wrapper, const nn::Module& model,
     group.broadcast_async(dense, 0, name).wait();
     if (!tensor.is_contiguous()) sharding::set_local(tensor, dense);
   }
+}
+
+void note_copies(const Tensor& parameter, const dist::ProcessGroup& group) {
+  impl_of(parameter).copies.push_back(Communicator::of(group));
 }
 
 std::function<void()> prepare_for_averaging(const char* wrapper,

@@ -22,6 +22,10 @@ nn::NamedTensors held_here(nn::NamedTensors tensors);
 void make_replicas_equal(const char* wrapper, const nn::Module& model,
                          const dist::ProcessGroup& group);
 
+/// Notes that the group's ranks hold the same part of the parameter, so that an optimizer can share
+/// out its work among them.
+void note_copies(const Tensor& parameter, const dist::ProcessGroup& group);
+
 /// What DDP and FSDP both do first: `make_replicas_equal`, and connecting BatchNorm to the group.
 /// From now on each forward refuses parameters that the wrapper has not taken over. The result does
 /// the same, for backward: a program may call the model's parts and never the model.

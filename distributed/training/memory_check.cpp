@@ -8,6 +8,7 @@
 #include "shardgrad/core/cuda.h"
 #include "shardgrad/distributed/training/records.h"
 #include "shardgrad/optim/adam.h"
+#include "shardgrad/optim/muon.h"
 
 namespace shardgrad::detail {
 namespace {
@@ -42,6 +43,8 @@ struct StateBytes {
     for (const Tensor& parameter : optimizer->parameters())
       gradients += parameter.requires_grad() ? bytes(parameter) : 0;
     if (dynamic_cast<const optim::Adam*>(optimizer) != nullptr) moments = 2 * gradients;
+    // Its matrices have one moment, and only its other groups have two.
+    if (dynamic_cast<const optim::Muon*>(optimizer) != nullptr) moments = gradients;
   }
 
   /// What all ranks hold together.

@@ -5,6 +5,7 @@
 #include "shardgrad/autograd/sharding.h"
 #include "shardgrad/autograd/tensor_impl.h"
 #include "shardgrad/distributed/groups/communicator.h"
+#include "shardgrad/distributed/strategies/replicas.h"
 
 namespace shardgrad::detail {
 namespace {
@@ -77,6 +78,7 @@ FlatParameters::FlatParameters(std::string name, const std::vector<Tensor>& para
                  local_part(shard_, member), group_, whole_part(weights_, member));
     member.tensor.set_grad_destination(wrap(whole_part(gradients_, member)));
     sharding::take_over_gradient(member.tensor);
+    if (groups.copies) note_copies(member.tensor, *groups.copies);
   }
 }
 

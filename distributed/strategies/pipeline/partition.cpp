@@ -136,6 +136,7 @@ void Pipeline::partition(nn::Module& model, const PipelinePlan& plan) {
     }
     Placement placement = placement_of(tensor);
     if (here) placement.groups.insert(placement.groups.begin(), Communicator::of(group_));
+    placement.stages = Communicator::of(group_);
     placement.elsewhere = !here;
     placement.tied = here && entry.mapped().size() > 1;
     placement.duplicate = placement.tied && stage_.last;

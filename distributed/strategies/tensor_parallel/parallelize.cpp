@@ -9,6 +9,7 @@
 #include "shardgrad/distributed/strategies/replicas.h"
 #include "shardgrad/distributed/strategies/tensor_parallel/tensor_parallel.h"
 #include "shardgrad/nn/layers.h"
+#include "shardgrad/nn/lora.h"
 #include "shardgrad/nn/transformer.h"
 
 namespace shardgrad::dist {
@@ -55,6 +56,18 @@ std::vector<Division> divisions_for(const nn::Module& module, TensorSplit style,
                      style == rows ? "inputs" : "outputs");
   if (style == rows) return {{layer->weight, style, 1}};
   return {{layer->weight, style}, {layer->bias, style}};
+}
+
+/// An update b a is split as its weight is: b has the weight's rows, and a its columns.
+void divide_adapters(const nn::Module& model, std::vector<Division>& divisions) {
+  for (const nn::Adapter& adapter : nn::adapters_of(model)) {
+    const auto weight = std::ranges::find_if(
+        divisions, [&](const Division& other) { return other.parameter.is_same(adapter.weight); });
+    if (weight == divisions.end()) continue;
+    Division factor = *weight;
+    factor.parameter = factor.dim == 0 ? adapter.b : adapter.a;
+    divisions.push_back(factor);
+  }
 }
 
 void apply(const Division& division, const ProcessGroup& group) {
@@ -104,8 +117,12 @@ void parallelize(nn::Module& model, const ProcessGroup& group, const TensorPlan&
   }
   if (group.size() == 1) return;
 
+  divide_adapters(model, divisions);
   make_replicas_equal("parallelize", model, group);
   for (const Division& division : divisions) apply(division, group);
+  for (const Tensor& parameter : model.parameters()) {
+    if (!is_split(parameter)) note_copies(parameter, group);
+  }
   // What is not split must meet the same dropout on all ranks.
   const int first = Communicator::of(group)->members()[0];
   const Tensor counters = wrap(Array({std::int64_t{sizeof(Generator::Counters)}}, uint8, cpu));

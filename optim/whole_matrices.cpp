@@ -1,0 +1,230 @@
+#include "shardgrad/optim/whole_matrices.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "shardgrad/autograd/ops/creation.h"
+#include "shardgrad/autograd/ops/elementwise.h"
+#include "shardgrad/autograd/ops/indexing.h"
+#include "shardgrad/autograd/ops/reductions.h"
+#include "shardgrad/autograd/split/tag.h"
+
+// The ranks that hold a matrix form a grid, with one axis for each group that copies or divides it.
+// One of them is its owner. The parts travel to the owner along one axis after another, and the
+// result goes back the same way. Nothing is added on the way, so the route changes no bit.
+namespace shardgrad::detail {
+namespace {
+
+/// A rank takes on about this many elements at a time, or else one matrix.
+constexpr std::int64_t elements_per_round = std::int64_t{1} << 22;
+constexpr const char* matrix_parts = "parts of the optimizer's matrices";
+
+struct Axis {
+  std::shared_ptr<ShardGroup> group;
+  bool copies;  // its ranks have the same elements, and not different ones
+
+  bool operator==(const Axis&) const = default;
+};
+using Grid = std::vector<Axis>;
+
+/// Copies come first, so that only one of them is gathered.
+Grid grid_of(const Tensor& parameter) {
+  Grid grid;
+  if (is_elsewhere(parameter)) return grid;
+  for (const auto& group : impl_of(parameter).copies) grid.push_back({group, true});
+  if (const Placement* placement = find_placement(parameter)) {
+    for (const auto& group : placement->groups) {
+      if (group != placement->stages) grid.push_back({group, false});
+    }
+  }
+  std::erase_if(grid, [](const Axis& axis) { return axis.group->size() == 1; });
+  return grid;
+}
+
+/// One matrix on its way.
+struct Transit {
+  Tensor parameter;
+  std::int64_t owner;  // its coordinates are the digits of this number, the first axis's lowest
+  Tensor values;       // flat: what this rank has of it by now
+};
+
+/// Sends each rank its pieces, and returns the pieces that each rank sent here.
+std::vector<std::vector<Tensor>> swap_pieces(ShardGroup& group,
+                                             const std::vector<std::vector<Tensor>>& to_rank,
+                                             const Tensor& none) {
+  std::vector<Tensor> pieces{none};
+  std::vector<std::int64_t> lengths;
+  std::vector<std::int64_t> piece_counts;
+  std::vector<std::int64_t> element_counts;
+  for (const std::vector<Tensor>& own : to_rank) {
+    piece_counts.push_back(std::ssize(own));
+    element_counts.push_back(0);
+    for (const Tensor& piece : own)
+      element_counts.back() += lengths.emplace_back(pieces.emplace_back(piece).numel());
+  }
+  const std::vector<Array> their_lengths =
+      group.exchange_unequal(array_of(from_data(lengths)), piece_counts, matrix_parts);
+  const std::vector<Array> values =
+      group.exchange_unequal(array_of(cat(pieces)), element_counts, matrix_parts);
+  std::vector<std::vector<Tensor>> from_rank(group.size());
+  for (int rank = 0; rank < group.size(); ++rank) {
+    std::int64_t first = 0;
+    for (const std::int64_t length : wrap(their_lengths[rank]).to_vector<std::int64_t>())
+      from_rank[rank].push_back(
+          wrap(values[rank].narrow(0, std::exchange(first, first + length), length)));
+  }
+  return from_rank;
+}
+
+/// The pieces of a matrix lie side by side in this many rows. A shard is a stretch of elements, and
+/// so are the rows that tensor parallelism gives a rank, but its columns are not.
+std::int64_t rows_of_pieces(const Tensor& parameter, const Axis& axis) {
+  const bool by_columns =
+      split::is_along(parameter, 1) && split::of(parameter)->group == axis.group;
+  return by_columns ? parameter.size(0) : 1;
+}
+
+/// Replaces each matrix's values by this rank's part of the result. All the ranks of the first axis
+/// call this with the same matrices.
+void transform_along(std::span<const Axis> axes, std::vector<Transit>& matrices,
+                     const MatrixUpdate& update) {
+  if (axes.empty()) {
+    for (auto& [parameter, owner, values] : matrices)
+      values = update.transform(values.view(parameter.full_shape())).flatten();
+  }
+  if (axes.empty() || matrices.empty()) return;
+  const Axis& axis = axes.front();
+  const int ranks = axis.group->size();
+  const Tensor none = matrices[0].values.slice(0, 0, 0);
+
+  std::vector<std::vector<Tensor>> pieces(ranks);
+  std::vector<Transit> own;
+  for (const auto& [parameter, owner, values] : matrices) {
+    pieces[owner % ranks].push_back(values);
+    if (owner % ranks == axis.group->rank()) own.push_back({parameter, owner / ranks, values});
+  }
+  std::vector<std::vector<std::int64_t>> widths(own.size());
+  if (!axis.copies) {
+    pieces = swap_pieces(*axis.group, pieces, none);
+    for (std::size_t i = 0; i < own.size(); ++i) {
+      const std::int64_t rows = rows_of_pieces(own[i].parameter, axis);
+      std::vector<Tensor> blocks;
+      for (const std::vector<Tensor>& from : pieces)
+        blocks.push_back(from[i].view({rows, widths[i].emplace_back(from[i].numel() / rows)}));
+      own[i].values = cat(blocks, 1).flatten();
+    }
+  }
+  pieces.assign(ranks, {});
+
+  transform_along(axes.subspan(1), own, update);
+
+  for (std::size_t i = 0; i < own.size(); ++i) {
+    const Tensor& values = own[i].values;
+    const std::int64_t rows = rows_of_pieces(own[i].parameter, axis);
+    const std::vector<Tensor> blocks =
+        axis.copies ? std::vector(ranks, values)
+                    : values.view({rows, values.numel() / rows}).split_with_sizes(widths[i], 1);
+    for (int rank = 0; rank < ranks; ++rank) pieces[rank].push_back(blocks[rank].flatten());
+  }
+  pieces = swap_pieces(*axis.group, pieces, none);
+  std::vector<std::size_t> taken(ranks);
+  for (auto& [parameter, owner, values] : matrices)
+    values = pieces[owner % ranks][taken[owner % ranks]++];
+}
+
+/// The work of a product of the matrix with its transpose.
+double cost_of(const Tensor& parameter) {
+  const Shape shape = parameter.full_shape();
+  return static_cast<double>(shape.numel()) * static_cast<double>(std::min(shape[0], shape[1]));
+}
+
+/// Hands the matrices out, the costliest first and each to the rank with the least to do. Working
+/// in rounds limits the memory that whole matrices take.
+void transform_in_rounds(const Grid& grid, std::vector<Tensor> parameters,
+                         const MatrixUpdate& update) {
+  std::int64_t ranks = 1;
+  for (const Axis& axis : grid) ranks *= axis.group->size();
+  std::ranges::stable_sort(parameters, std::greater(), cost_of);
+  for (auto next = parameters.begin(); next != parameters.end();) {
+    std::vector<Transit> round;
+    std::vector<double> loads(ranks);
+    for (std::int64_t elements = 0;
+         next != parameters.end() &&
+         (std::ssize(round) % ranks != 0 || elements < ranks * elements_per_round);
+         ++next) {
+      const auto idlest = std::ranges::min_element(loads);
+      *idlest += cost_of(*next);
+      elements += next->full_shape().numel();
+      round.push_back({*next, idlest - loads.begin(), update.part(*next).flatten()});
+    }
+    transform_along(grid, round, update);
+    for (const auto& [parameter, owner, values] : round)
+      update.finish(parameter, values.view(parameter.local().shape()));
+  }
+}
+
+/// Whether each flag is set on any rank of the grid.
+std::vector<bool> set_anywhere(const Grid& grid, const std::vector<bool>& flags) {
+  const Tensor votes = from_data(flags).to(int64);
+  for (const Axis& axis : grid) axis.group->sum_over_ranks(array_of(votes));
+  return (votes > 0).to_vector<bool>();
+}
+
+/// Copies have equal gradients unless the program has kept them apart, as under `no_sync`.
+bool copies_agree(const Grid& grid, const std::vector<Tensor>& parameters,
+                  const std::vector<bool>& active, const MatrixUpdate& update) {
+  std::vector<Tensor> checksums;
+  const TensorOptions options{.dtype = float32, .device = parameters[0].device()};
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    const Tensor part =
+        active[i] ? update.part(parameters[i]).flatten() : full({1}, INFINITY, options);
+    checksums.push_back(arange(1, part.numel() + 1, 1, options).mul_(part.to(float32)).sum());
+  }
+  const Tensor own = stack(checksums).to(cpu);
+  bool differ = false;
+  for (const Axis& axis : grid) {
+    if (!axis.copies) continue;
+    const Tensor all = wrap(axis.group->gather_unequal(array_of(own), "the optimizer's checksums"));
+    differ = differ || any(all.view({axis.group->size(), own.numel()}) != own).item<bool>();
+  }
+  return !set_anywhere(grid, {differ})[0];
+}
+
+void transform_on_grid(const Grid& grid, const std::vector<Tensor>& parameters,
+                       const MatrixUpdate& update) {
+  Grid one_copy = grid;
+  std::erase_if(one_copy, [](const Axis& axis) { return axis.copies; });
+  std::vector<bool> active;
+  active.reserve(parameters.size());
+  for (const Tensor& parameter : parameters) active.push_back(parameter.grad().defined());
+  active = set_anywhere(one_copy, active);
+
+  std::vector<Tensor> held;
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    if (!active[i]) continue;
+    update.prepare(parameters[i]);
+    // Another stage's parameter has no elements here, but keeps the same entries of state.
+    is_elsewhere(parameters[i]) ? update.finish(parameters[i], update.part(parameters[i]))
+                                : held.push_back(parameters[i]);
+  }
+  const bool shared = grid == one_copy || copies_agree(grid, parameters, active, update);
+  transform_in_rounds(shared ? grid : one_copy, std::move(held), update);
+}
+
+}  // namespace
+
+void transform_whole_matrices(const std::vector<Tensor>& parameters, const MatrixUpdate& update) {
+  // Those that can share a message, in order of appearance, which is the same on all their ranks.
+  using Kind = std::tuple<Grid, DType, Device>;
+  std::vector<std::pair<Kind, std::vector<Tensor>>> kinds;
+  for (const Tensor& parameter : parameters) {
+    const Kind kind{grid_of(parameter), parameter.local().dtype(), parameter.device()};
+    auto known =
+        std::ranges::find_if(kinds, [&](const auto& other) { return other.first == kind; });
+    if (known == kinds.end()) known = kinds.insert(known, {kind, {}});
+    known->second.push_back(parameter);
+  }
+  for (const auto& [kind, alike] : kinds) transform_on_grid(std::get<Grid>(kind), alike, update);
+}
+
+}  // namespace shardgrad::detail
