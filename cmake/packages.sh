@@ -3,7 +3,7 @@
 build_packages=(
   g++ cmake make ninja-build
   libdnnl-dev libfmt-dev nlohmann-json3-dev libcli11-dev zlib1g-dev libzstd-dev libpcre2-dev
-  libopenmpi-dev openmpi-bin libgloo-dev
+  libutf8proc-dev libopenmpi-dev openmpi-bin libgloo-dev
   libgtest-dev libgmock-dev libbenchmark-dev libdlpack-dev iproute2
 )
 

@@ -1,120 +1,153 @@
 #include "text/byte_pairs.h"
 
 #include <algorithm>
-#include <queue>
+#include <bit>
+#include <optional>
 
 #include "training/require.h"
 
 namespace samples {
 namespace {
 
+constexpr unsigned spelling_letters = 324;
+
 /// Visible Latin-1 letters stand for themselves, and the other bytes for the letters from 256 on.
-std::map<std::string, char> bytes_by_letter() {
-  std::map<std::string, char> bytes;
-  char32_t spare = 256;
-  for (char32_t byte = 0; byte < 256; ++byte) {
+constexpr std::array<int, spelling_letters> bytes_by_letter() {
+  std::array<int, spelling_letters> bytes{};
+  bytes.fill(-1);
+  for (int byte = 0, spare = 256; byte < 256; ++byte) {
     const bool visible = (byte > ' ' && byte < 0x7F) || (byte > 0xA0 && byte != 0xAD);
-    const char32_t code = visible ? byte : spare++;
-    // In UTF-8 each of them takes one byte or two.
-    const std::string letter = code < 0x80 ? std::string{static_cast<char>(code)}
-                                           : std::string{static_cast<char>(0xC0U | code >> 6U),
-                                                         static_cast<char>(0x80U | (code & 0x3FU))};
-    bytes[letter] = static_cast<char>(byte);
+    bytes[visible ? byte : spare++] = byte;
   }
   return bytes;
 }
 
-std::string bytes_spelt(const std::string& token, const std::string& source) {
-  static const std::map<std::string, char> letters = bytes_by_letter();
+/// Nothing if the token has other letters, as a special one may.
+std::optional<std::string> bytes_spelt(const std::string& token) {
+  static constexpr std::array letters = bytes_by_letter();
   std::string bytes;
-  for (std::size_t at = 0; at < token.size();) {
-    const auto letter =
-        letters.find(token.substr(at, static_cast<unsigned char>(token[at]) < 0x80 ? 1 : 2));
-    require(letter != letters.end(), "{}: '{}' is not a token of a byte-level BPE", source, token);
-    bytes += letter->second;
-    at += letter->first.size();
+  for (std::size_t at = 0; at < token.size(); ++at) {
+    unsigned code = static_cast<unsigned char>(token[at]);
+    // In UTF-8 each of them takes one byte or two.
+    if (code >= 0x80) code = (code & 0x3FU) << 6U | (token[++at] & 0x3FU);
+    if (code >= letters.size() || letters[code] < 0) return std::nullopt;
+    bytes += static_cast<char>(letters[code]);
   }
   return bytes;
-}
-
-std::int64_t key_of(std::int32_t left, std::int32_t right) {
-  return std::int64_t{left} << 32 | right;
 }
 
 }  // namespace
 
-BytePairs::BytePairs(const std::map<std::string, std::int64_t>& ids,
-                     const std::vector<Merge>& merges, const std::string& source)
-    : bytes_(ids.size()) {
+BytePairs::BytePairs(const WordMap<std::int32_t>& ids, const std::vector<Merge>& merges,
+                     Options options, const std::string& source)
+    : options_(options), rules_(std::bit_ceil(2 * merges.size() + 1)) {
   byte_ids_.fill(-1);
   for (const auto& [token, id] : ids) {
-    require(id >= 0 && id < size() && bytes_[id].empty(),
-            "{}: the id {} of '{}' is out of range or taken", source, id, token);
-    bytes_[id] = bytes_spelt(token, source);
-    if (bytes_[id].size() == 1)
-      byte_ids_[static_cast<unsigned char>(bytes_[id][0])] = static_cast<std::int32_t>(id);
+    if (id >= size()) bytes_.resize(id + 1);
+    require(!token.empty() && bytes_[id].empty(), "{}: the token '{}' is empty, or its id {} taken",
+            source, token, id);
+    const std::optional<std::string> bytes = bytes_spelt(token);
+    bytes_[id] = bytes.value_or(token);
+    if (bytes && bytes->size() == 1) byte_ids_[static_cast<unsigned char>(bytes->front())] = id;
+    if (bytes && options.ignore_merges) whole_words_[*bytes] = id;
   }
-  require(std::ranges::count(byte_ids_, -1) == 0, "{}: some bytes have no token", source);
-  for (const auto& [left, right] : merges) {
-    const auto id = [&](const std::string& token) {
-      require(ids.contains(token), "{}: a merge needs the token '{}', which the vocabulary lacks",
-              source, token);
-      return static_cast<std::int32_t>(ids.at(token));
-    };
-    rules_.try_emplace(key_of(id(left), id(right)),
-                       Rule{static_cast<std::int32_t>(rules_.size()), id(left + right)});
+  const auto id_of = [&](const std::string& token) {
+    const auto found = ids.find(token);
+    require(found != ids.end(), "{}: a merge needs the token '{}', which the vocabulary lacks",
+            source, token);
+    return found->second;
+  };
+  for (std::int32_t priority = 0; const auto& [left, right] : merges) {
+    const Rule rule{id_of(left), id_of(right), priority++, id_of(left + right)};
+    rules_[slot_of(rule.left, rule.right)] = rule;  // of two equal merges, the later one counts
+    seams_.set(seam_of(rule.left, rule.right));
   }
 }
 
-std::int32_t BytePairs::id_of(const std::string& bytes) const {
-  const auto found = std::ranges::find(bytes_, bytes);
-  return found == bytes_.end() ? -1 : static_cast<std::int32_t>(found - bytes_.begin());
+std::size_t BytePairs::slot_of(std::int32_t left, std::int32_t right) const {
+  const std::uint64_t key = static_cast<std::uint64_t>(left) << 24U | right;
+  for (std::size_t slot = key * 0x9E3779B97F4A7C15U >> 36U;; ++slot) {
+    slot &= rules_.size() - 1;
+    const Rule& rule = rules_[slot];
+    if (rule.left < 0 || (rule.left == left && rule.right == right)) return slot;
+  }
 }
 
-const BytePairs::Rule* BytePairs::rule_for(std::int32_t left, std::int32_t right) const {
-  const auto found = rules_.find(key_of(left, right));
-  return found == rules_.end() ? nullptr : &found->second;
+std::size_t BytePairs::seam_of(std::int32_t left, std::int32_t right) const {
+  return 256 * static_cast<unsigned char>(bytes_[left].back()) +
+         static_cast<unsigned char>(bytes_[right].front());
+}
+
+void BytePairs::encode(std::string_view word, std::vector<std::int32_t>& ids) const {
+  if (const auto whole = whole_words_.find(word); whole != whole_words_.end()) {
+    ids.push_back(whole->second);
+    return;
+  }
+  std::size_t first = ids.size();
+  bool after_unknown = false;
+  for (const unsigned char byte : word) {
+    const bool unknown = byte_ids_[byte] < 0;
+    const bool fused = std::exchange(after_unknown, unknown) && unknown && options_.fuse_unknown;
+    const std::int32_t id = unknown ? options_.unknown : byte_ids_[byte];
+    if (id < 0 || fused) continue;
+    // What no merge can join is merged apart, which is quicker.
+    if (ids.size() > first && !seams_[seam_of(ids.back(), id)]) {
+      merge(ids, first);
+      first = ids.size();
+    }
+    ids.push_back(id);
+  }
+  merge(ids, first);
 }
 
 // A linked list and a queue of possible merges, so that a very long word is not quadratic.
-std::vector<std::int32_t> BytePairs::encode(std::string_view word) const {
+void BytePairs::merge(std::vector<std::int32_t>& ids, std::size_t first) const {
+  if (ids.size() < first + 2) return;
+  require(ids.size() - first < 1U << 31U, "the text has a word of more than 2 GiB");
   struct Piece {
     std::int32_t id;  // -1 once it has been merged into the one before
-    std::int64_t previous;
-    std::int64_t next;
+    std::int32_t previous;
+    std::int32_t next;
+    const Rule* rule;  // that joins it to the next
   };
-  const std::int64_t end = std::ssize(word);
-  std::vector<Piece> pieces(end);
-  for (std::int64_t i = 0; i < end; ++i)
-    pieces[i] = {byte_ids_[static_cast<unsigned char>(word[i])], i - 1, i + 1};
+  // Kept between calls, since most words are too short to pay for an allocation.
+  thread_local std::vector<Piece> kept_pieces;
+  thread_local std::vector<std::uint64_t> kept_queue;
+  std::vector<Piece>& pieces = kept_pieces;
+  std::vector<std::uint64_t>& queue = kept_queue;  // a priority in the high half, and a place
+  const auto end = static_cast<std::int32_t>(ids.size() - first);
+  pieces.resize(end);
+  for (std::int32_t i = 0; i < end; ++i) pieces[i] = {ids[first + i], i - 1, i + 1, nullptr};
 
-  using Candidate = std::pair<std::int32_t, std::int64_t>;  // priority and place
-  std::priority_queue<Candidate, std::vector<Candidate>, std::greater<>> queue;
-  const auto rule_at = [&](std::int64_t i) {
-    return i >= 0 && pieces[i].id >= 0 && pieces[i].next < end
-               ? rule_for(pieces[i].id, pieces[pieces[i].next].id)
-               : nullptr;
+  const auto consider = [&](std::int32_t i) {
+    Piece& piece = pieces[i];
+    piece.rule = nullptr;
+    if (piece.next == end) return;
+    const Rule& rule = rules_[slot_of(piece.id, pieces[piece.next].id)];
+    if (rule.left < 0) return;
+    piece.rule = &rule;
+    queue.push_back(static_cast<std::uint64_t>(rule.priority) << 32U | i);
+    std::ranges::push_heap(queue, std::greater());
   };
-  const auto consider = [&](std::int64_t i) {
-    if (const Rule* rule = rule_at(i)) queue.emplace(rule->priority, i);
-  };
-  for (std::int64_t i = 0; i < end; ++i) consider(i);
+  for (std::int32_t i = 0; i < end; ++i) consider(i);
   while (!queue.empty()) {
-    const auto [priority, i] = queue.top();
-    queue.pop();
-    const Rule* rule = rule_at(i);
-    if (rule == nullptr || rule->priority != priority) continue;  // a neighbour has changed since
-    Piece& absorbed = pieces[pieces[i].next];
-    pieces[i] = {rule->result, pieces[i].previous, absorbed.next};
-    absorbed.id = -1;
-    if (pieces[i].next < end) pieces[pieces[i].next].previous = i;
-    consider(pieces[i].previous);
+    std::ranges::pop_heap(queue, std::greater());
+    const auto priority = static_cast<std::int32_t>(queue.back() >> 32U);
+    const auto i = static_cast<std::int32_t>(queue.back());
+    queue.pop_back();
+    Piece& piece = pieces[i];
+    // A neighbour may have changed since.
+    if (piece.id < 0 || piece.rule == nullptr || piece.rule->priority != priority) continue;
+    pieces[piece.next].id = -1;
+    piece.id = piece.rule->result;
+    piece.next = pieces[piece.next].next;
+    if (piece.next < end) pieces[piece.next].previous = i;
+    if (piece.previous >= 0) consider(piece.previous);
     consider(i);
   }
 
-  std::vector<std::int32_t> ids;
-  for (std::int64_t i = 0; i < end; i = pieces[i].next) ids.push_back(pieces[i].id);
-  return ids;
+  ids.resize(first);
+  for (std::int32_t i = 0; i < end; i = pieces[i].next) ids.push_back(pieces[i].id);
 }
 
 }  // namespace samples

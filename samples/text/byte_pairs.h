@@ -1,41 +1,61 @@
 #pragma once
 
 #include <array>
+#include <bitset>
 #include <cstdint>
-#include <map>
+#include <functional>
 #include <string>
 #include <unordered_map>
 #include <vector>
 
 namespace samples {
 
+/// A map from words that can be searched without copying the word.
+struct WordHash : std::hash<std::string_view> {
+  using is_transparent = void;
+};
+template <class Value>
+using WordMap = std::unordered_map<std::string, Value, WordHash, std::equal_to<>>;
+
 /// Byte-pair encoding of single words.
 class BytePairs {
  public:
   using Merge = std::pair<std::string, std::string>;
+  struct Options {
+    bool ignore_merges = false;  ///< for a word that is a token
+    std::int32_t unknown = -1;   ///< stands for a byte that has no token; without it, nothing does
+    bool fuse_unknown = false;
+  };
 
   /// Tokens are spelt as GPT-2's files spell them, with a printable letter for each byte. Earlier
   /// merges come first. Errors start with `source`.
-  BytePairs(const std::map<std::string, std::int64_t>& ids, const std::vector<Merge>& merges,
+  BytePairs(const WordMap<std::int32_t>& ids, const std::vector<Merge>& merges, Options options,
             const std::string& source);
 
   std::int64_t size() const { return std::ssize(bytes_); }
   const std::string& bytes_of(std::int64_t id) const { return bytes_.at(id); }
-  /// -1 if there is no such token.
-  std::int32_t id_of(const std::string& bytes) const;
-  std::vector<std::int32_t> encode(std::string_view word) const;
+  /// Appends to `ids`.
+  void encode(std::string_view word, std::vector<std::int32_t>& ids) const;
 
  private:
   struct Rule {
-    std::int32_t priority;
-    std::int32_t result;
+    std::int32_t left = -1;  // in an empty slot
+    std::int32_t right = -1;
+    std::int32_t priority = 0;
+    std::int32_t result = 0;
   };
 
-  const Rule* rule_for(std::int32_t left, std::int32_t right) const;
+  std::size_t slot_of(std::int32_t left, std::int32_t right) const;
+  std::size_t seam_of(std::int32_t left, std::int32_t right) const;
+  /// Merges the ids from `first` on.
+  void merge(std::vector<std::int32_t>& ids, std::size_t first) const;
 
+  Options options_;
   std::vector<std::string> bytes_;
   std::array<std::int32_t, 256> byte_ids_{};
-  std::unordered_map<std::int64_t, Rule> rules_;
+  WordMap<std::int32_t> whole_words_;  // with ignore_merges
+  std::vector<Rule> rules_;            // a hash table, with open addressing
+  std::bitset<1U << 16U> seams_;       // the pairs of bytes that some merge joins
 };
 
 }  // namespace samples

@@ -3,9 +3,10 @@
 #include <zlib.h>
 
 #include <algorithm>
-#include <array>
-#include <set>
+#include <cstring>
 
+#include "text/data_files.h"
+#include "text/encoder.h"
 #include "text/files.h"
 
 namespace samples {
@@ -13,92 +14,100 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::vector<fs::path> files_below(const fs::path& folder) {
-  std::vector<fs::path> files;
-  std::set<fs::path> entered{canonical(folder)};  // links may lead in circles
-  for (fs::recursive_directory_iterator entry(folder,
-                                              fs::directory_options::follow_directory_symlink);
-       entry != fs::recursive_directory_iterator(); ++entry) {
-    if (entry->path().filename().string().starts_with('.') ||
-        (entry->is_directory() && !entered.insert(canonical(entry->path())).second)) {
-      entry.disable_recursion_pending();
-    } else if (entry->is_regular_file()) {
-      files.push_back(entry->path());
-    }
-  }
-  std::ranges::sort(files);
-  return files;
+sg::Tensor map_ids(const fs::path& file, const IdLayout& layout) {
+  sg::Tensor bytes = sg::from_file(file, sg::uint8, layout.offset);
+  require(bytes.numel() % layout.width == 0, "{} has {}, so it does not hold {}int{} ids",
+          file.string(), layout.width == 2 ? "an odd number of bytes" : "bytes left over",
+          layout.is_signed ? "" : "u", 8 * layout.width);
+  return bytes;
 }
 
-/// llm.c's files start with 256 int32s, of which this is the first.
-std::int64_t header_bytes(const fs::path& file) {
-  constexpr std::int64_t magic = 20240520;
-  const sg::Tensor bytes = sg::from_file(file, sg::uint8);
-  const bool has_header =
-      bytes.numel() >= 1024 &&
-      (bytes.slice(0, 0, 4) * sg::pow(256, sg::arange(4))).sum().item<std::int64_t>() == magic;
-  return has_header ? 1024 : 0;
+sg::Tensor text_bytes(const fs::path& file, bool in_folder) {
+  std::vector<std::uint8_t> bytes;
+  for_each_text_part(file, in_folder, [&](std::string_view part, bool) {
+    bytes.insert(bytes.end(), part.begin(), part.end());
+  });
+  return sg::from_data(bytes);
 }
 
-/// Zero bytes count only in a folder, where nobody has chosen the file by its name.
-void expect_text(std::string_view text, const fs::path& file, bool in_folder) {
-  // PNG, JPEG, PDF, gzip, zip, zstd and xz.
-  constexpr std::array<std::string_view, 7> signatures{
-      "\x89PNG", "\xFF\xD8\xFF", "%PDF-", "\x1F\x8B\x08", "PK\3\4", "\x28\xB5\x2F\xFD", "\3757zXZ"};
-  const bool binary =
-      std::ranges::any_of(signatures, [&](auto start) { return text.starts_with(start); }) ||
-      (in_folder && text.find('\0') != std::string_view::npos);
-  require(!binary, "{} is not text; unpack it, leave it out, or give --data-format bytes",
-          file.string());
+sg::Tensor text_ids(const fs::path& file, bool in_folder, Encoder& encoder) {
+  std::vector<std::int32_t> ids;
+  for_each_text_part(file, in_folder, [&](std::string_view part, bool last) {
+    const std::vector<std::int32_t> more = encoder.encode(part, file, last);
+    ids.insert(ids.end(), more.begin(), more.end());
+  });
+  return sg::from_data(ids);
 }
 
-sg::Tensor map_ids(const fs::path& file, const std::string& format) {
-  if (format == "bytes") return sg::from_file(file, sg::uint8);
-  if (format == "int32") return sg::from_file(file, sg::int32);
-  const sg::Tensor bytes = sg::from_file(file, sg::uint8, header_bytes(file));
-  require(bytes.numel() % 2 == 0, "{} has an odd number of bytes, so it does not hold uint16 ids",
-          file.string());
-  return bytes.view({bytes.numel() / 2, 2});
+std::span<const Bytef> bytes_in(const sg::Tensor& ids) {
+  return {static_cast<const Bytef*>(ids.data_ptr()),
+          static_cast<std::size_t>(ids.numel() * element_size(ids.dtype()))};
 }
 
-sg::Tensor tokenize(const fs::path& file, bool in_folder, const Tokenizer& tokenizer) {
-  const std::string text = read_text(file);
-  expect_text(text, file, in_folder);
-  if (!tokenizer.is_bytes()) return sg::from_data(tokenizer.encode(text, file));
-  return sg::from_data(std::span(reinterpret_cast<const std::uint8_t*>(text.data()), text.size()));
-}
-
-/// Returns `checksum` carried on over `ids`, whose elements are of type `Id`.
 template <class Id>
-std::uint32_t survey_ids(const sg::Tensor& ids, std::int64_t vocab, const fs::path& file,
-                         std::uint32_t checksum) {
-  const auto* bytes = static_cast<const Bytef*>(ids.data_ptr());
-  const std::span values(reinterpret_cast<const Id*>(bytes), ids.size(0));
-  for (const Id id : values) {
-    if (std::cmp_less(id, 0) || std::cmp_greater_equal(id, vocab))
-      require(false, "{} has token {}, but the model's vocabulary has only {} ids", file.string(),
-              id, vocab);
+void widen(std::span<const Bytef> bytes, std::vector<std::int64_t>& ids) {
+  const std::size_t first = ids.size();
+  ids.resize(first + bytes.size() / sizeof(Id));
+  for (std::size_t i = first; i < ids.size(); ++i) {
+    Id id = 0;
+    std::memcpy(&id, bytes.data() + (i - first) * sizeof(Id), sizeof(Id));
+    ids[i] = id;  // NOLINT(bugprone-signed-char-misuse): these are numbers
   }
-  return crc32_z(checksum, bytes, values.size_bytes());
+}
+
+/// Appends ids `first` to `end` of a file to `ids`, and returns their bytes.
+std::span<const Bytef> read_ids(const sg::Tensor& all, const IdLayout& layout, std::int64_t first,
+                                std::int64_t end, const fs::path& file,
+                                std::vector<std::int64_t>& ids) {
+  require(end * layout.width <= std::ssize(bytes_in(all)), "{} has become shorter during the run",
+          file.string());
+  const auto bytes = bytes_in(all).subspan(first * layout.width, (end - first) * layout.width);
+  if (layout.width == 1) (layout.is_signed ? widen<std::int8_t> : widen<std::uint8_t>)(bytes, ids);
+  if (layout.width == 2)
+    (layout.is_signed ? widen<std::int16_t> : widen<std::uint16_t>)(bytes, ids);
+  if (layout.width == 4)
+    (layout.is_signed ? widen<std::int32_t> : widen<std::uint32_t>)(bytes, ids);
+  if (layout.width == 8) widen<std::int64_t>(bytes, ids);
+  return bytes;
+}
+
+bool starts_like_conversations(const fs::path& file) {
+  std::string line;
+  try {
+    line = TextReader(file).next();
+  } catch (const sg::Error&) {
+    return false;  // whoever reads it will say what is wrong
+  }
+  line.erase(0, line.find_first_not_of(" \t\r\n"));
+  line = line.substr(0, line.find('\n'));
+  const auto has = [&](const char* key) { return line.find(key) != std::string::npos; };
+  return line.starts_with('{') &&
+         (has(R"("messages")") || (has(R"("prompt")") && has(R"("completion")")));
 }
 
 }  // namespace
 
 Corpus::Corpus(const std::vector<std::string>& paths, const std::string& format,
-               const Tokenizer& tokenizer)
-    : format_(format) {
+               const Tokenizer& tokenizer) {
   // A process may have about 65,000 mappings, and many ranks may be its threads.
   constexpr std::size_t kept_mappings = 256;
+  const bool is_text = format == "text";
+  IdLayout plain;
+  if (format == "uint16") plain = {.width = 2};
+  if (format == "int32" || (is_text && !tokenizer.is_bytes()))
+    plain = {.width = 4, .is_signed = true};
+  Encoder encoder(tokenizer);
   for (const std::string& path : paths) {
     const std::int64_t before = size();
-    std::error_code ignored;  // reading it will say what is wrong
-    for (const fs::path& file :
-         fs::is_directory(path, ignored) ? files_below(path) : std::vector<fs::path>{path}) {
-      const bool is_text = format == "text";
-      const sg::Tensor ids =
-          is_text ? tokenize(file, file != path, tokenizer) : map_ids(file, format);
-      ends_.push_back(size() + ids.size(0));
-      files_.push_back({file, is_text || files_.size() < kept_mappings ? ids : sg::Tensor()});
+    for (const fs::path& name : data_files(path)) {
+      const auto announced = format == "bytes" ? std::nullopt : find_id_layout(name);
+      File file{name, announced.value_or(plain), announced || !is_text, {}};
+      file.ids = file.mapped            ? map_ids(name, file.layout)
+                 : tokenizer.is_bytes() ? text_bytes(name, name != path)
+                                        : text_ids(name, name != path, encoder);
+      ends_.push_back(size() + std::ssize(bytes_in(file.ids)) / file.layout.width);
+      if (file.mapped && files_.size() >= kept_mappings) file.ids = {};
+      files_.push_back(std::move(file));
     }
     require(size() > before, "{} is empty", path);
   }
@@ -114,7 +123,23 @@ bool Corpus::would_read(const std::string& path, const std::string& output) {
     return name != "." && name.string().starts_with('.');
   };
   return (!below.empty() && std::none_of(below.begin(), below.end(), is_left_out)) ||
-         std::ranges::any_of(files_below(path), is_output);  // through a link
+         std::ranges::any_of(data_files(path), is_output);  // through a link
+}
+
+bool Corpus::holds_ids(const std::vector<std::string>& paths) {
+  return std::ranges::any_of(paths, [](const std::string& path) {
+    return std::ranges::any_of(
+        data_files(path), [](const fs::path& file) { return find_id_layout(file).has_value(); });
+  });
+}
+
+std::optional<fs::path> Corpus::find_conversations(const std::vector<std::string>& paths) {
+  for (const std::string& path : paths) {
+    for (const fs::path& file : data_files(path)) {
+      if (starts_like_conversations(file)) return file;
+    }
+  }
+  return std::nullopt;
 }
 
 void Corpus::for_each_part(std::int64_t first, std::int64_t count, const auto& visit) const {
@@ -128,27 +153,30 @@ void Corpus::for_each_part(std::int64_t first, std::int64_t count, const auto& v
 }
 
 sg::Tensor Corpus::tokens(std::int64_t first, std::int64_t count) const {
-  std::vector<sg::Tensor> parts;
+  std::vector<std::int64_t> ids;
   for_each_part(first, count, [&](const File& file, std::int64_t start, std::int64_t end) {
-    const sg::Tensor ids = file.ids.defined() ? file.ids : map_ids(file.path, format_);
-    require(end <= ids.size(0), "{} has become shorter during the run", file.path.string());
-    const sg::Tensor part = ids.slice(0, start, end).to(sg::int64);
-    parts.push_back(part.dim() == 1 ? part : part.select(1, 0) + 256 * part.select(1, 1));
+    read_ids(file.ids.defined() ? file.ids : map_ids(file.path, file.layout), file.layout, start,
+             end, file.path, ids);
   });
-  return parts.size() == 1 ? parts[0] : sg::cat(parts);
+  return sg::from_data(ids);
 }
 
 std::uint32_t Corpus::survey(std::int64_t first, std::int64_t end, std::int64_t vocab) const {
   constexpr std::int64_t most = 1 << 26;
-  constexpr std::int64_t block = 1 << 20;
+  constexpr std::int64_t block = 1 << 18;
   std::uint32_t checksum = 0;
+  std::vector<std::int64_t> ids;
   const auto read = [&](const File& file, std::int64_t from, std::int64_t to) {
     // A mapping of its own, which leaves nothing resident.
-    const sg::Tensor all = format_ == "text" ? file.ids : map_ids(file.path, format_);
-    const auto add = all.dim() == 2             ? survey_ids<std::uint16_t>
-                     : all.dtype() == sg::uint8 ? survey_ids<std::uint8_t>
-                                                : survey_ids<std::int32_t>;
-    checksum = add(all.slice(0, from, to), vocab, file.path, checksum);
+    const sg::Tensor all = file.mapped ? map_ids(file.path, file.layout) : file.ids;
+    ids.clear();
+    const std::span bytes = read_ids(all, file.layout, from, to, file.path, ids);
+    for (const std::int64_t id : ids) {
+      if (id < 0 || id >= vocab)
+        require(false, "{} has token {}, but the model's vocabulary has only {} ids",
+                file.path.string(), id, vocab);
+    }
+    checksum = crc32_z(checksum, bytes.data(), bytes.size());
   };
   for (std::int64_t at = first; at < std::min(end, first + most); at += block)
     for_each_part(at, std::min(block, end - at), read);

@@ -2,9 +2,11 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "text/token_file.h"
 #include "text/tokenizer.h"
 #include "training/require.h"
 
@@ -15,11 +17,17 @@ class Corpus {
  public:
   /// A folder stands for the files below it, sorted by path, without hidden ones. `format` is text,
   /// or else bytes, uint16 or int32: ids as they lie in the files, which are mapped and not read.
+  /// Except under bytes, a .npy and a file with llm.c's header are known by how they start.
   Corpus(const std::vector<std::string>& paths, const std::string& format,
          const Tokenizer& tokenizer);
 
   /// Whether `output`, which need not exist yet, is or would be among the files of `path`.
   static bool would_read(const std::string& path, const std::string& output);
+  /// Whether any of the files is a .npy or has llm.c's header.
+  static bool holds_ids(const std::vector<std::string>& paths);
+  /// The first file that starts like JSON Lines of conversations.
+  static std::optional<std::filesystem::path> find_conversations(
+      const std::vector<std::string>& paths);
 
   std::int64_t size() const { return ends_.empty() ? 0 : ends_.back(); }
   /// As int64.
@@ -36,13 +44,14 @@ class Corpus {
  private:
   struct File {
     std::filesystem::path path;
-    sg::Tensor ids;  // or rows of their two bytes; undefined if it is mapped for each use
+    IdLayout layout;
+    bool mapped = true;
+    sg::Tensor ids;  // as bytes, or a text's as int32; undefined if it is mapped for each use
   };
 
   /// Calls `visit` with each file that has some of these tokens, their start in it and their end.
   void for_each_part(std::int64_t first, std::int64_t count, const auto& visit) const;
 
-  std::string format_;
   std::vector<File> files_;
   std::vector<std::int64_t> ends_;
 };

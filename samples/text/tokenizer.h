@@ -3,7 +3,6 @@
 #include <array>
 #include <cstdint>
 #include <filesystem>
-#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -11,7 +10,7 @@
 
 namespace samples {
 
-class BytePairs;
+struct TokenizerRules;
 
 /// Text to ids and back. By default each byte is its own id.
 class Tokenizer {
@@ -22,28 +21,40 @@ class Tokenizer {
                                          "tokenizer.json",
                                          "tokenizer_config.json",
                                          "special_tokens_map.json",
-                                         "added_tokens.json"};
+                                         "added_tokens.json",
+                                         "chat_template.jinja"};
 
-  /// GPT-2's byte-level BPE, from a model folder's vocab.json and merges.txt, or its
-  /// tokenizer.json.
-  static Tokenizer gpt2(const std::filesystem::path& folder);
+  /// Byte-level BPE, from a model folder's tokenizer.json, or else GPT-2's vocab.json and
+  /// merges.txt. A setting that is not implemented is refused by name.
+  static Tokenizer load(const std::filesystem::path& folder);
+  static Tokenizer gpt2(const std::filesystem::path& folder) { return load(folder); }
   static bool is_in(const std::filesystem::path& folder);
 
-  bool is_bytes() const { return pairs_ == nullptr; }
+  bool is_bytes() const { return rules_ == nullptr; }
   std::int64_t vocab() const;
+  /// The folder's eos_token, or else <|endoftext|>.
   std::optional<std::int32_t> end_of_text() const;
+  /// What transformers puts before and after a text, such as Llama's first token.
+  std::vector<std::int32_t> start_ids() const;
+  std::vector<std::int32_t> end_ids() const;
+  /// The id of an added token that is just this text, and leaves the space around it alone.
+  std::optional<std::int32_t> mark(const std::string& text) const;
   /// Throws if it has more ids than a model. Bytes need only be those that occur.
   void check_fits(std::int64_t model_vocab) const;
-  /// `source` names the text in errors.
+  /// Adds no ids of its own. `source` names the text in errors. For many texts, an `Encoder` is
+  /// quicker.
   std::vector<std::int32_t> encode(const std::string& text, const std::string& source) const;
+  /// "?" for an id that it lacks.
+  std::string bytes_of(std::int64_t id) const;
   /// Safe to print: valid UTF-8 without control characters.
   std::string decode(const std::vector<std::int64_t>& ids) const;
   /// Puts the files that it came from into another folder.
   void copy_files(const std::filesystem::path& folder) const;
 
  private:
-  std::shared_ptr<const BytePairs> pairs_;
-  std::map<std::string, std::int32_t> specials_;  // never split or merged
+  friend class Encoder;
+
+  std::shared_ptr<const TokenizerRules> rules_;
   std::filesystem::path folder_;
 };
 

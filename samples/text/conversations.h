@@ -1,0 +1,48 @@
+#pragma once
+
+#include "text/chat_template.h"
+#include "training/require.h"
+
+namespace samples {
+
+/// JSON Lines of {"messages": …} or {"prompt": …, "completion": …}, with a sample for each line.
+class Conversations {
+ public:
+  /// The target where there is no loss.
+  static constexpr std::int64_t ignored = -100;
+
+  /// A folder stands for the files below it. A sample is cut to `context` inputs, which is one id
+  /// more. The folder's chat template is read only if a line has messages.
+  Conversations(const std::vector<std::string>& paths, const Tokenizer& tokenizer,
+                const std::filesystem::path& model_folder, std::int64_t context);
+
+  std::int64_t size() const { return std::ssize(*samples_); }
+  /// How many were cut, and how many have nothing left to learn.
+  std::int64_t cut() const { return cut_; }
+  std::int64_t without_targets() const { return without_targets_; }
+  std::uint32_t checksum() const { return checksum_; }
+  std::int32_t largest_id() const { return largest_id_; }
+
+  /// Inputs and their successors as int64, padded on the right to the longest that is fetched.
+  sg::dist::Dataset samples(std::int64_t first, std::int64_t end) const;
+
+ private:
+  struct Sample {
+    std::vector<std::int32_t> inputs;
+    std::vector<std::int32_t> targets;
+  };
+
+  void add(const MarkedIds& marked, std::int64_t context);
+
+  std::shared_ptr<std::vector<Sample>> samples_ = std::make_shared<std::vector<Sample>>();
+  std::int64_t cut_ = 0;
+  std::int64_t without_targets_ = 0;
+  std::uint32_t checksum_ = 0;
+  std::int32_t largest_id_ = 0;
+};
+
+/// Drops the positions after the last one that has a target in any row, but keeps at least one.
+std::pair<sg::Tensor, sg::Tensor> without_padding(const sg::Tensor& inputs,
+                                                  const sg::Tensor& targets);
+
+}  // namespace samples
