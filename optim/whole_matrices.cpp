@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 
 #include "shardgrad/autograd/ops/creation.h"
 #include "shardgrad/autograd/ops/elementwise.h"
@@ -19,10 +20,18 @@ namespace {
 constexpr std::int64_t elements_per_round = std::int64_t{1} << 22;
 constexpr const char* matrix_parts = "parts of the optimizer's matrices";
 
+/// One matrix on its way.
+struct Transit {
+  Tensor parameter;
+  std::int64_t owner;  // its coordinates are the digits of this number, the first axis's lowest
+  Tensor values;       // flat: what this rank has of it by now
+};
+
 struct Axis {
   std::shared_ptr<ShardGroup> group;
   bool copies;  // its ranks have the same elements, and not different ones
 
+  std::int64_t rank_of(const Transit& matrix) const { return matrix.owner % group->size(); }
   bool operator==(const Axis&) const = default;
 };
 using Grid = std::vector<Axis>;
@@ -40,13 +49,6 @@ Grid grid_of(const Tensor& parameter) {
   std::erase_if(grid, [](const Axis& axis) { return axis.group->size() == 1; });
   return grid;
 }
-
-/// One matrix on its way.
-struct Transit {
-  Tensor parameter;
-  std::int64_t owner;  // its coordinates are the digits of this number, the first axis's lowest
-  Tensor values;       // flat: what this rank has of it by now
-};
 
 /// Sends each rank its pieces, and returns the pieces that each rank sent here.
 std::vector<std::vector<Tensor>> swap_pieces(ShardGroup& group,
@@ -84,6 +86,59 @@ std::int64_t rows_of_pieces(const Tensor& parameter, const Axis& axis) {
   return by_columns ? parameter.size(0) : 1;
 }
 
+/// Joins the ranks' pieces of the matrices that stay with this rank. Returns the pieces' widths.
+std::vector<std::vector<std::int64_t>> join_pieces(const Axis& axis,
+                                                   const std::vector<Transit>& matrices,
+                                                   std::vector<Transit>& own, const Tensor& none) {
+  std::vector<std::vector<Tensor>> pieces(axis.group->size());
+  for (const Transit& matrix : matrices) pieces[axis.rank_of(matrix)].push_back(matrix.values);
+  pieces = swap_pieces(*axis.group, pieces, none);
+  std::vector<std::vector<std::int64_t>> widths(own.size());
+  for (std::size_t i = 0; i < own.size(); ++i) {
+    const std::int64_t rows = rows_of_pieces(own[i].parameter, axis);
+    std::vector<Tensor> blocks;
+    blocks.reserve(pieces.size());
+    for (const std::vector<Tensor>& from : pieces)
+      blocks.push_back(from[i].view({rows, widths[i].emplace_back(from[i].numel() / rows)}));
+    own[i].values = cat(blocks, 1).flatten();
+  }
+  return widths;
+}
+
+/// The inverse, which gives every matrix this rank's piece.
+void return_pieces(const Axis& axis, std::vector<Transit>& matrices,
+                   const std::vector<Transit>& own,
+                   const std::vector<std::vector<std::int64_t>>& widths, const Tensor& none) {
+  std::vector<std::vector<Tensor>> pieces(axis.group->size());
+  for (std::size_t i = 0; i < own.size(); ++i) {
+    const std::int64_t rows = rows_of_pieces(own[i].parameter, axis);
+    const std::vector<Tensor> blocks =
+        own[i].values.view({rows, own[i].values.numel() / rows}).split_with_sizes(widths[i], 1);
+    for (std::size_t rank = 0; rank < blocks.size(); ++rank)
+      pieces[rank].push_back(blocks[rank].flatten());
+  }
+  pieces = swap_pieces(*axis.group, pieces, none);
+  std::vector<std::size_t> taken(pieces.size());
+  for (Transit& matrix : matrices)
+    matrix.values = pieces[axis.rank_of(matrix)][taken[axis.rank_of(matrix)]++];
+}
+
+/// Gives every copy the values that one of them has worked out.
+void share_results(const Axis& axis, std::vector<Transit>& matrices,
+                   const std::vector<Transit>& own, const Tensor& none) {
+  std::vector<Tensor> results{none};
+  for (const Transit& matrix : own) results.push_back(matrix.values);
+  const Array all = axis.group->gather_unequal(array_of(cat(results)), matrix_parts);
+  std::int64_t first = 0;
+  for (int rank = 0; rank < axis.group->size(); ++rank) {
+    for (Transit& matrix : matrices) {
+      if (axis.rank_of(matrix) != rank) continue;
+      matrix.values = wrap(all.narrow(0, first, matrix.values.numel()));
+      first += matrix.values.numel();
+    }
+  }
+}
+
 /// Replaces each matrix's values by this rank's part of the result. All the ranks of the first axis
 /// call this with the same matrices.
 void transform_along(std::span<const Axis> axes, std::vector<Transit>& matrices,
@@ -94,42 +149,20 @@ void transform_along(std::span<const Axis> axes, std::vector<Transit>& matrices,
   }
   if (axes.empty() || matrices.empty()) return;
   const Axis& axis = axes.front();
-  const int ranks = axis.group->size();
+  // A rank that has nothing to send must still name the dtype and the device.
   const Tensor none = matrices[0].values.slice(0, 0, 0);
-
-  std::vector<std::vector<Tensor>> pieces(ranks);
   std::vector<Transit> own;
-  for (const auto& [parameter, owner, values] : matrices) {
-    pieces[owner % ranks].push_back(values);
-    if (owner % ranks == axis.group->rank()) own.push_back({parameter, owner / ranks, values});
+  for (const Transit& matrix : matrices) {
+    if (axis.rank_of(matrix) == axis.group->rank())
+      own.push_back({matrix.parameter, matrix.owner / axis.group->size(), matrix.values});
   }
-  std::vector<std::vector<std::int64_t>> widths(own.size());
-  if (!axis.copies) {
-    pieces = swap_pieces(*axis.group, pieces, none);
-    for (std::size_t i = 0; i < own.size(); ++i) {
-      const std::int64_t rows = rows_of_pieces(own[i].parameter, axis);
-      std::vector<Tensor> blocks;
-      for (const std::vector<Tensor>& from : pieces)
-        blocks.push_back(from[i].view({rows, widths[i].emplace_back(from[i].numel() / rows)}));
-      own[i].values = cat(blocks, 1).flatten();
-    }
+  if (axis.copies) {
+    transform_along(axes.subspan(1), own, update);
+    return share_results(axis, matrices, own, none);
   }
-  pieces.assign(ranks, {});
-
+  const auto widths = join_pieces(axis, matrices, own, none);
   transform_along(axes.subspan(1), own, update);
-
-  for (std::size_t i = 0; i < own.size(); ++i) {
-    const Tensor& values = own[i].values;
-    const std::int64_t rows = rows_of_pieces(own[i].parameter, axis);
-    const std::vector<Tensor> blocks =
-        axis.copies ? std::vector(ranks, values)
-                    : values.view({rows, values.numel() / rows}).split_with_sizes(widths[i], 1);
-    for (int rank = 0; rank < ranks; ++rank) pieces[rank].push_back(blocks[rank].flatten());
-  }
-  pieces = swap_pieces(*axis.group, pieces, none);
-  std::vector<std::size_t> taken(ranks);
-  for (auto& [parameter, owner, values] : matrices)
-    values = pieces[owner % ranks][taken[owner % ranks]++];
+  return_pieces(axis, matrices, own, widths, none);
 }
 
 /// The work of a product of the matrix with its transpose.
@@ -140,22 +173,24 @@ double cost_of(const Tensor& parameter) {
 
 /// Hands the matrices out, the costliest first and each to the rank with the least to do. Working
 /// in rounds limits the memory that whole matrices take.
-void transform_in_rounds(const Grid& grid, std::vector<Tensor> parameters,
+void transform_in_rounds(const Grid& grid, const std::vector<Tensor>& parameters,
                          const MatrixUpdate& update) {
   std::int64_t ranks = 1;
   for (const Axis& axis : grid) ranks *= axis.group->size();
-  std::ranges::stable_sort(parameters, std::greater(), cost_of);
-  for (auto next = parameters.begin(); next != parameters.end();) {
+  std::multimap<double, Tensor, std::greater<>> by_cost;
+  for (const Tensor& parameter : parameters) by_cost.emplace(cost_of(parameter), parameter);
+  for (auto next = by_cost.begin(); next != by_cost.end();) {
     std::vector<Transit> round;
     std::vector<double> loads(ranks);
     for (std::int64_t elements = 0;
-         next != parameters.end() &&
+         next != by_cost.end() &&
          (std::ssize(round) % ranks != 0 || elements < ranks * elements_per_round);
          ++next) {
       const auto idlest = std::ranges::min_element(loads);
-      *idlest += cost_of(*next);
-      elements += next->full_shape().numel();
-      round.push_back({*next, idlest - loads.begin(), update.part(*next).flatten()});
+      const auto& [cost, parameter] = *next;
+      *idlest += cost;
+      elements += parameter.full_shape().numel();
+      round.push_back({parameter, idlest - loads.begin(), update.part(parameter).flatten()});
     }
     transform_along(grid, round, update);
     for (const auto& [parameter, owner, values] : round)
@@ -208,7 +243,7 @@ void transform_on_grid(const Grid& grid, const std::vector<Tensor>& parameters,
                                 : held.push_back(parameters[i]);
   }
   const bool shared = grid == one_copy || copies_agree(grid, parameters, active, update);
-  transform_in_rounds(shared ? grid : one_copy, std::move(held), update);
+  transform_in_rounds(shared ? grid : one_copy, held, update);
 }
 
 }  // namespace

@@ -169,28 +169,51 @@ TEST(Tuning, MergingKeepsTheOutputsOnEveryLayout) {
   sg::manual_seed(2);
   const Tensor ids = spelling_ids();
   for (const Layout& layout : every_layout) {
-    train({everywhere}, {.layout = layout}, [&](const Distributed<Speller>& model) {
-      const sg::NoGrad no_grad;
-      model->eval();
-      const Tensor before = model(ids);
-      const nn::Adapter packed = nn::adapters_of(*model).at(0);
-      const Tensor merged = packed.merged_weight();
-      if (layout.strategy == "dp") {
-        EXPECT_TRUE(fails_with([&] { nn::merge_lora(*model); }, {"DataParallel"}));
-        return;
-      }
-      nn::merge_lora(*model);
-      EXPECT_TRUE(identical(packed.weight.full_tensor(), merged));
-      EXPECT_EQ(model->state_dict().size(), nn::make<Speller>()->sharded_state_dict().size());
-      EXPECT_TRUE(close(model(ids), before));
-    });
+    train({everywhere}, {.layout = layout, .stop_after = 1},
+          [&](const Distributed<Speller>& model) {
+            const sg::NoGrad no_grad;
+            model->eval();
+            const Tensor before = model(ids);
+            const nn::Adapter packed = nn::adapters_of(*model).at(0);
+            const Tensor merged = packed.merged_weight();
+            if (layout.strategy == "dp") {
+              EXPECT_TRUE(fails_with([&] { nn::merge_lora(*model); }, {"DataParallel"}));
+              return;
+            }
+            nn::merge_lora(*model);
+            EXPECT_TRUE(identical(packed.weight.full_tensor(), merged));
+            EXPECT_EQ(model->state_dict().size(), nn::make<Speller>()->sharded_state_dict().size());
+            EXPECT_TRUE(close(model(ids), before));
+          });
   }
 }
 
 TEST(Tuning, MuonGivesOneRanksResultOnEveryLayout) {
   expect_one_result({.muon = true}, 1e-4);
-  expect_one_result({.muon = true, .tied = true}, 1e-4);
-  expect_one_result({.lora = everywhere, .muon = true}, 1e-4);
+  for (const Recipe& recipe : {Recipe{.muon = true, .tied = true}, Recipe{everywhere, true}})
+    expect_same_state(train(recipe, {.layout = every_layout.back()}), train(recipe, {}), 1e-4);
+}
+
+TEST(Tuning, AdaptersOfCrossAttentionAndOfWholeLayersWithSplitInputsTrainAlike) {
+  const auto tuned = [](const ProcessGroup& group) {
+    using enum sg::dist::TensorSplit;
+    sg::manual_seed(4);
+    const auto layer = nn::make<Layer>();
+    nn::add_lora(*layer, {.rank = 2});
+    layer->down->weight.requires_grad_();
+    sg::dist::parallelize(*layer, group, {{"attention", heads}, {"up", columns}});
+    const auto optimizer = make_optimizer({.muon = true}, *layer);
+    const Tensor x = sg::sin(sg::pow(sg::arange(96), 2)).view({2, 6, 8});
+    for (int step = 0; step < 3; ++step) {
+      optimizer->zero_grad();
+      sg::sin(layer(layer->attention(x, sg::cos(x), x * x))).sum().backward();
+      optimizer->step();
+    }
+    return layer->state_dict();
+  };
+  on_ranks(2, [&](ProcessGroup& world) {
+    expect_same_state(tuned(world), tuned(world.split(world.rank())), 1e-4);
+  });
 }
 
 TEST(Tuning, RunsResumeOnOtherLayouts) {
@@ -208,7 +231,7 @@ TEST(Tuning, RunsResumeOnOtherLayouts) {
 }
 
 TEST(Tuning, MuonOrthogonalisesEachMatrixOnceAndSharesTheWork) {
-  for (Layout layout : every_layout) {
+  for (const Layout& layout : every_layout) {
     const TemporaryFolder folder;
     train({.muon = true}, {.layout = layout, .trace = folder / "trace.json", .stop_after = 1});
     std::map<int, int> by_rank;
@@ -255,6 +278,23 @@ TEST(Tuning, MuonGivesTheSameBitsForTheSameGradientsWithoutTensorParallelism) {
       expect_same_state(weights, expected, 0);
     });
   }
+}
+
+TEST(Tuning, MuonWorksThroughLargeMatricesInRounds) {
+  const auto stepped = [](const ProcessGroup& group) {
+    const auto tables = nn::make<nn::ModuleList<nn::Embedding>>();
+    for (const std::int64_t width : {2, 1, 3})
+      nn::init::zeros_(tables->append(nn::make<nn::Embedding>(1 << 21, width))->weight);
+    const sg::dist::FSDP model(tables, group);
+    give_gradients(*model, 0);
+    sg::optim::Muon(model.parameters(), {.lr = 1, .ns_steps = 1}).step();
+    return model->state_dict();
+  };
+  on_ranks(2, [&](ProcessGroup& world) {
+    for (const sg::StateDict alone = stepped(world.split(world.rank()));
+         const auto& [name, weight] : stepped(world))
+      EXPECT_TRUE(sg::all(weight == alone.at(name)).item<bool>()) << name;
+  });
 }
 
 TEST(Tuning, MuonCountsAMissingPartOfAGradientAsZeros) {

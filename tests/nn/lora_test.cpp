@@ -161,6 +161,9 @@ TEST(Lora, A16BitModelGetsFloat32Adapters) {
                     2e-2));
   y.sum().backward();
   EXPECT_EQ(adapter.a.grad().dtype(), sg::float32);
+  const Tensor merged = adapter.merged_weight();
+  nn::merge_lora(*layer);
+  EXPECT_TRUE(identical(layer->weight, merged.to(sg::bfloat16)));
 }
 
 }  // namespace
