@@ -28,13 +28,28 @@ Tensor from_file(const std::filesystem::path& path, DType dtype, std::int64_t of
 
 void save_safetensors(const std::filesystem::path& path, const StateDict& tensors,
                       const std::map<std::string, std::string>& metadata) {
-  detail::SafetensorsEntries entries;
+  std::map<std::string, SafetensorsType> types;
   for (const auto& [name, tensor] : tensors) {
     detail::check(tensor.defined(), "save_safetensors: '{}' is undefined", name);
-    entries[name] = {tensor.dtype(), tensor.shape()};
+    types[name] = {tensor.shape(), tensor.dtype()};
   }
+  stream_safetensors(
+      path, types, [&](const std::string& name) { return tensors.at(name); }, metadata);
+}
+
+void stream_safetensors(const std::filesystem::path& path,
+                        const std::map<std::string, SafetensorsType>& types,
+                        const std::function<Tensor(const std::string&)>& make,
+                        const std::map<std::string, std::string>& metadata) {
+  detail::SafetensorsEntries entries;
+  for (const auto& [name, type] : types) entries[name] = {type.dtype, type.shape};
   detail::write_safetensors(path, entries, metadata, [&](const std::string& name) {
-    return kernels::contiguous(detail::array_of(tensors.at(name).detach().to(cpu)));
+    const auto& [shape, dtype] = types.at(name);
+    const Tensor tensor = make(name);
+    detail::check(tensor.defined() && tensor.shape() == shape,
+                  "stream_safetensors: '{}' should have the shape {}, got {}", name, shape,
+                  tensor.defined() ? to_string(tensor.shape()) : "an undefined tensor");
+    return kernels::contiguous(detail::array_of(tensor.detach().to(dtype).to(cpu)));
   });
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <memory>
 #include <string>
@@ -21,6 +22,18 @@ StateDict full_state_dict(StateDict sharded);
 /// Writes a safetensors file. It appears whole or not at all, so an older one is never lost.
 void save_safetensors(const std::filesystem::path& path, const StateDict& tensors,
                       const std::map<std::string, std::string>& metadata = {});
+
+struct SafetensorsType {
+  Shape shape;
+  DType dtype = float32;
+};
+
+/// The same for tensors that do not fit in memory together. `make` is called once for each name,
+/// those of one dtype in sorted order, and its result is converted to the dtype given.
+void stream_safetensors(const std::filesystem::path& path,
+                        const std::map<std::string, SafetensorsType>& types,
+                        const std::function<Tensor(const std::string& name)>& make,
+                        const std::map<std::string, std::string>& metadata = {});
 StateDict load_safetensors(const std::filesystem::path& path);
 
 /// A file's bytes from `offset` on, as a flat tensor that is read from disk only where it is used.

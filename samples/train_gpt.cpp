@@ -1,72 +1,128 @@
-// Trains GPT-2 on text, under any layout.
+// Trains or fine-tunes GPT-2, Llama or Qwen on text or conversations, under any layout.
 
-#include "models/hugging_face.h"
-#include "models/saved_gpt.h"
-#include "text/corpus.h"
+#include "hugging_face/config.h"
+#include "hugging_face/peft.h"
+#include "models/saved_decoder.h"
+#include "text/conversations.h"
 #include "text/generate.h"
-#include "text/gpt_flags.h"
+#include "text/gpt_data.h"
 #include "training/architecture.h"
 
 namespace samples {
 namespace {
 
-/// Weight decay is for matrices, and not for biases and norms.
-std::vector<sg::Tensor> parameters_where(const Gpt& model, bool decayed) {
-  std::vector<sg::Tensor> chosen = model.parameters();
-  std::erase_if(chosen,
-                [&](const sg::Tensor& parameter) { return (parameter.dim() >= 2) != decayed; });
-  return chosen;
+/// Weight decay is for matrices, and not for biases and norms. Muon is for those of the blocks.
+std::unique_ptr<sg::optim::Optimizer> make_optimizer(const Decoder& model, const GptFlags& flags) {
+  const bool with_muon = flags.optimizer == "muon";
+  std::vector<sg::Tensor> orthogonalised;
+  std::vector<sg::Tensor> decayed;
+  std::vector<sg::Tensor> plain;
+  for (const auto& [name, parameter] : model.named_parameters()) {
+    if (!parameter.requires_grad()) continue;
+    const bool in_block = name.starts_with("blocks.") || name.starts_with("layers.");
+    (parameter.dim() < 2 ? plain : with_muon && in_block ? orthogonalised : decayed)
+        .push_back(parameter);
+  }
+  const auto adam = [&](double weight_decay) {
+    return sg::optim::AdamOptions{
+        .lr = flags.lr, .betas = {flags.beta1, flags.beta2}, .weight_decay = weight_decay};
+  };
+  if (!with_muon) {
+    auto adamw = std::make_unique<sg::optim::AdamW>(decayed, adam(flags.weight_decay));
+    if (!plain.empty()) adamw->add_param_group(plain, adam(0));
+    return adamw;
+  }
+  auto muon = std::make_unique<sg::optim::Muon>(
+      orthogonalised, sg::optim::MuonOptions{.lr = flags.lr,
+                                             .weight_decay = flags.weight_decay,
+                                             .adjust_lr = "match_rms_adamw"});
+  if (!decayed.empty()) muon->add_adamw_group(decayed, adam(flags.weight_decay));
+  if (!plain.empty()) muon->add_adamw_group(plain, adam(0));
+  return muon;
 }
 
-void train(GptFlags flags, sg::dist::ProcessGroup& world) {
-  const Tokenizer tokenizer = flags.load_tokenizer();
-  flags.resolve_model(tokenizer);
-  const Corpus corpus(flags.data, flags.data_format, tokenizer);
-  const auto [training, validation] = flags.datasets(corpus);
-  const std::string data_id = world.rank() == 0 ? flags.survey(corpus) : "";
-  if (world.rank() == 0) flags.prepare_run();
+/// The mean over the tokens of the answers, however many each microbatch has.
+sg::training::Total loss_on_answers(const DistributedDecoder& model, const sg::dist::Batch& batch) {
+  const auto [inputs, targets] = without_padding(batch.inputs, batch.targets);
+  return {model(inputs, targets, sg::Reduction::none).sum(), (targets >= 0).sum()};
+}
 
-  const auto model = sg::training::distribute<Gpt>(flags.training.layout, world, flags.model);
-  const Gpt& gpt = *model;
-  if (!flags.init.empty()) hugging_face::load_weights(flags.init, gpt);
+/// The adapter comes first, because it is the smaller and so the likelier to fit on the disk.
+void write_weights(const GptSetup& setup, const DistributedDecoder& model) {
+  const GptFlags& flags = setup.flags;
+  std::exception_ptr failure;
+  try {
+    if (!flags.export_adapter.empty()) {
+      const std::string base = flags.init.empty() ? "" : std::filesystem::absolute(flags.init);
+      hugging_face::save_adapter(flags.export_adapter, *model,
+                                 hugging_face::adapter_config_text(*setup.lora, setup.model, base),
+                                 model.world());
+    }
+  } catch (const std::exception&) {
+    failure = std::current_exception();  // only rank 0 knows, and the others go on
+  }
+  if (!flags.export_to.empty()) setup.model_export().write(*model, model.world());
+  if (failure) std::rethrow_exception(failure);
+}
 
-  sg::optim::AdamOptions adam{
-      .lr = flags.lr, .betas = {flags.beta1, flags.beta2}, .weight_decay = flags.weight_decay};
-  sg::optim::AdamW optimizer(parameters_where(gpt, true), adam);
-  adam.weight_decay = 0;
-  optimizer.add_param_group(parameters_where(gpt, false), adam);
+std::string make_sample(const GptSetup& setup, const DistributedDecoder& model,
+                        std::vector<std::int64_t> ids) {
+  const GptFlags& flags = setup.flags;
+  GenerateOptions options{.tokens = flags.sample,
+                          .context = setup.context,
+                          .vocab = drawable_ids(setup.model, setup.tokenizer),
+                          .seconds = flags.given("--sample") ? 1e9 : 3};
+  if (flags.is_chat()) {
+    options.end_ids = hugging_face::end_ids(flags.init, setup.model);
+    for (const auto id : {setup.tokenizer.end_of_text(), setup.tokenizer.mark("<|im_end|>"),
+                          setup.tokenizer.mark("<|eot_id|>")}) {
+      if (id) options.end_ids.push_back(*id);
+    }
+  }
+  std::ranges::copy(generate(model, ids, options).ids, std::back_inserter(ids));
+  return setup.tokenizer.decode(ids);
+}
+
+void train(const GptFlags& flags, sg::dist::ProcessGroup& world) {
+  const GptSetup setup(flags);
+  const GptData data = GptData::read(setup, world.rank() == 0);
+  if (world.rank() == 0) setup.prepare_run();
+
+  const sg::training::Layout& layout = flags.training.layout;
+  const DistributedDecoder model = distribute_decoder(layout, world, setup.model, setup.lora);
+  if (!flags.init.empty()) hugging_face::load_weights(flags.init, *model);
+  if (!flags.adapter.empty()) hugging_face::load_adapter(flags.adapter, *model);
+  const auto optimizer = make_optimizer(*model, flags);
 
   sg::training::Task task{
-      .data = training,
-      .validation = validation,
-      .loss = [&](const sg::dist::Batch& batch) { return model(batch.inputs, batch.targets); },
+      .data = data.training,
+      .validation = data.validation,
       .steps = flags.steps,
       .shuffle = !flags.no_shuffle,
       .endless = true,
       .clip = flags.clip,
       .schedule = sg::optim::warmup_cosine(flags.warmup, flags.steps, flags.min_lr),
-      .speed_in = {"tokens", flags.context},
-      .data_id = data_id,
-      .activation_bytes =
-          flags.model.activations() *
-          static_cast<double>(flags.context * element_size(flags.training.layout.dtype()))};
-  if (!flags.export_to.empty())
-    task.write_weights = [&] { hugging_face::save(flags.export_to, gpt, tokenizer, world); };
-  sg::training::Trainer trainer(model, optimizer, flags.training, task);
-  const Architecture architecture{flags.model.heads};
-  const GptNotes notes{flags.model.norm_eps, flags.tokenizer_source()};
+      .data_id = data.id};
+  if (flags.is_chat()) {
+    task.loss = [&](const sg::dist::Batch& batch) { return loss_on_answers(model, batch); };
+  } else {
+    task.loss = [&](const sg::dist::Batch& batch) { return model(batch.inputs, batch.targets); };
+    task.speed_in = {"tokens", setup.context};
+    task.activation_bytes = setup.model.activations() *
+                            static_cast<double>(setup.context * element_size(layout.dtype()));
+  }
+  if (!(flags.export_to + flags.export_adapter).empty())
+    task.write_weights = [&] { write_weights(setup, model); };
+  sg::training::Trainer trainer(model, *optimizer, flags.training, task);
+  const Architecture architecture{setup.model.heads};
+  const DecoderNotes notes{setup.model, setup.lora, setup.tokenizer_source()};
   trainer.checkpoints().add("architecture", architecture);
   trainer.checkpoints().add("notes", notes, sg::dist::Spread::replicated);
   if (!trainer.fit()) return;
 
-  if (flags.steps > 0 && flags.sample > 0 && (flags.on_bytes() || !tokenizer.is_bytes())) {
-    const auto text = generate(model, corpus.tokens(0, 1).to_vector<std::int64_t>(),
-                               {.tokens = flags.sample,
-                                .context = flags.context,
-                                .vocab = tokenizer.vocab(),
-                                .seconds = flags.sample_seconds});
-    trainer.say("\n" + tokenizer.decode(text));
-  }
+  const bool can_be_read = setup.on_bytes() || !setup.tokenizer.is_bytes();
+  if (flags.steps > 0 && flags.sample > 0 && can_be_read && !data.opening.empty())
+    trainer.say("\n" + make_sample(setup, model, data.opening));
 }
 
 }  // namespace

@@ -8,8 +8,8 @@
 
 #include "models/cnn.h"
 #include "models/encoder.h"
-#include "models/gpt.h"
 #include "models/mlp.h"
+#include "models/plans.h"
 
 namespace samples {
 namespace {
@@ -92,14 +92,14 @@ void run(const Settings& settings, const sg::dist::ProcessGroup& world) {
     measure(distribute<Cnn>(layout, world), {{64}, Cnn::classes, 200, Cnn::features}, settings,
             world);
   } else if (settings.workload == "gpt-tiny") {
-    measure(distribute<Gpt>(layout, world, GptConfig{}), {{12, 64}, 256, 40}, settings, world);
+    measure(distribute_decoder(layout, world, DecoderConfig{}), {{12, 64}, 256, 40}, settings, world);
   } else if (settings.workload == "transformer") {
     measure(distribute<Encoder>(layout, world, EncoderConfig{}), {{8, 128}, 10000, 6}, settings,
             world);
   } else {
-    const GptConfig gpt2{
+    const DecoderConfig gpt2{
         .vocab = 50257, .positions = 1024, .layers = 12, .heads = 12, .width = 768};
-    measure(distribute<Gpt>(layout, world, gpt2), {{1, 1024}, gpt2.vocab, 3}, settings, world);
+    measure(distribute_decoder(layout, world, gpt2), {{1, 1024}, gpt2.vocab, 3}, settings, world);
   }
 }
 

@@ -16,7 +16,7 @@ namespace fs = std::filesystem;
 
 /// A model under FSDP with AdamW's state, as after one step.
 struct Job {
-  Job(const GptConfig& config, sg::dist::ProcessGroup ranks)
+  Job(const DecoderConfig& config, sg::dist::ProcessGroup ranks)
       : world(std::move(ranks)),
         model(sg::nn::make<Gpt>(config), world),
         optimizer(model.parameters()),
@@ -59,7 +59,7 @@ void stall(const fs::path& folder, const sg::dist::ProcessGroup& world) {
 }
 
 /// Of a save and of a resume.
-std::pair<double, double> costs(const fs::path& folder, const GptConfig& config, int ranks) {
+std::pair<double, double> costs(const fs::path& folder, const DecoderConfig& config, int ranks) {
   std::pair<double, double> seconds;
   sg::dist::spawn(
       [&](sg::dist::ProcessGroup& world) {

@@ -32,7 +32,7 @@ double typical(std::vector<double> values, const dist::ProcessGroup& world) {
 }
 
 void overlap(const std::string& strategy, const dist::ProcessGroup& world) {
-  const auto plain = sg::nn::make<Gpt>(GptConfig{.positions = 128, .layers = 12, .width = 256});
+  const auto plain = sg::nn::make<Gpt>(DecoderConfig{.positions = 128, .layers = 12, .width = 256});
   const dist::Parallel<Gpt> model =
       strategy == "ddp" ? dist::Parallel<Gpt>(dist::DDP(plain, world, {.bucket_cap_mb = 2}))
                         : dist::FSDP(plain, world);
@@ -66,7 +66,7 @@ void overlap(const std::string& strategy, const dist::ProcessGroup& world) {
 
 /// Rank 1 waits twice as long as it has computed, which makes it three times slower per sample.
 double step_with_a_slow_rank(bool balance, const dist::ProcessGroup& world) {
-  const dist::DDP model(sg::nn::make<Gpt>(GptConfig{}), world);
+  const dist::DDP model(sg::nn::make<Gpt>(DecoderConfig{}), world);
   sg::optim::AdamW optimizer(model.parameters());
   const sg::Tensor ids = sg::randint(0, 256, {32 * 30, 64});
   std::vector<double> steps;

@@ -2,6 +2,7 @@
 #include <array>
 
 #include "shardgrad/kernels/cpu/cpu.h"
+#include "shardgrad/kernels/cpu/one_query_attention.h"
 #include "shardgrad/kernels/cpu/parallel.h"
 #include "shardgrad/kernels/cpu/random.h"
 #include "shardgrad/kernels/cpu/rows.h"
@@ -306,7 +307,11 @@ void for_each_key_head(const AttentionProblem& problem, const auto& body) {
 }  // namespace
 
 void run(const Attention& kernel) {
-  for_each_key_head(kernel.problem, [](auto& tiles, std::int64_t task) { tiles.forward(task); });
+  const AttentionProblem& problem = kernel.problem;
+  if (problem.query.size(2) == 1 && !problem.causal && !problem.mask.defined() &&
+      problem.dropout == 0)
+    return attend_with_one_query(problem);
+  for_each_key_head(problem, [](auto& tiles, std::int64_t task) { tiles.forward(task); });
 }
 
 void run(const AttentionBackward& kernel) {

@@ -1,32 +1,12 @@
 #pragma once
 
-#include <cstdint>
-
-#include "training/require.h"
+#include "models/decoder.h"
 
 namespace samples {
 
-struct GptConfig {
-  std::int64_t vocab = 256;
-  std::int64_t positions = 64;
-  std::int64_t layers = 4;
-  std::int64_t heads = 4;
-  std::int64_t width = 128;
-  std::int64_t feed_forward = 0;  ///< 0 for four times the width
-  double norm_eps = 1e-5;
-  double dropout = 0;
-  bool recompute = false;
-
-  std::int64_t hidden() const { return feed_forward > 0 ? feed_forward : 4 * width; }
-  /// Without biases and norms.
-  double weights() const;
-  /// The least that one position keeps for backward, in elements.
-  double activations() const;
-};
-
 struct GptBlock : sg::nn::Module {
-  explicit GptBlock(const GptConfig& config);
-  sg::Tensor forward(sg::Tensor x) const;
+  explicit GptBlock(const DecoderConfig& config);
+  sg::Tensor forward(sg::Tensor x, sg::nn::KeyValueCache* cache = nullptr) const;
 
   sg::nn::Handle<sg::nn::LayerNorm> norm1;
   sg::nn::Handle<sg::nn::MultiheadAttention> attention;
@@ -37,26 +17,26 @@ struct GptBlock : sg::nn::Module {
 };
 
 /// GPT-2: learned positions, pre-norm blocks, and a head tied to the embedding.
-struct Gpt : sg::nn::Module {
-  explicit Gpt(const GptConfig& config);
-  /// Logits [batch, positions, vocab] for ids [batch, positions].
-  sg::Tensor forward(const sg::Tensor& ids) const { return forward({}, ids, {}); }
-  sg::Tensor forward(const sg::Tensor& ids, const sg::Tensor& targets) const {
-    return forward({}, ids, targets);
-  }
-  /// The first stage takes ids. The last gives the mean loss, or without targets the logits.
-  sg::Tensor forward(const sg::dist::Stage& stage, sg::Tensor x,
-                     const sg::Tensor& targets = {}) const;
+class Gpt : public Decoder {
+ public:
+  explicit Gpt(const DecoderConfig& config);
 
-  static sg::dist::TensorPlan tensor_plan();
-  static sg::dist::PipelinePlan pipeline_plan();
-
-  GptConfig config;
   sg::nn::Handle<sg::nn::Embedding> tokens;
   sg::nn::Handle<sg::nn::Embedding> positions;
   sg::nn::Handle<sg::nn::Dropout> drop;
   sg::nn::Handle<sg::nn::ModuleList<GptBlock>> blocks;
   sg::nn::Handle<sg::nn::LayerNorm> norm;
+
+ protected:
+  sg::Tensor embed(const sg::Tensor& ids, std::int64_t first_position) const override;
+  sg::Tensor run_block(std::int64_t index, const sg::Tensor& x,
+                       sg::nn::KeyValueCache* cache) const override {
+    return (*blocks)[index](x, cache);
+  }
+  sg::Tensor normalise(const sg::Tensor& x) const override {
+    return norm(x, sg::NormOutput::lowered);
+  }
+  const sg::Tensor& head_weight() const override { return tokens->weight; }
 };
 
 }  // namespace samples

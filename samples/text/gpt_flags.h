@@ -2,30 +2,36 @@
 
 #include <cstdint>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
-#include "models/gpt.h"
-#include "text/corpus.h"
+#include "models/decoder.h"
 
 namespace samples {
 
 /// The command line of train_gpt.
 struct GptFlags {
   std::vector<std::string> data;
-  std::string tokenizer = "bytes";
+  std::string tokenizer;
   std::string data_format = "text";
   double val_fraction = 0.1;
   std::int64_t context = 64;
-  bool context_given = false;
-  bool tokenizer_given = false;
-  bool vocab_given = false;
   bool no_shuffle = false;
 
-  GptConfig model;
+  DecoderConfig model;
   std::string init;
   std::string export_to;
+  std::string export_dtype = "fp32";
 
+  std::int64_t lora_rank = 0;
+  double lora_alpha = 0;
+  double lora_dropout = 0;
+  std::vector<std::string> lora_targets;
+  std::string adapter;
+  std::string export_adapter;
+
+  std::string optimizer = "adamw";
   std::int64_t steps = 2000;
   std::int64_t warmup = 100;
   double lr = 1e-3;
@@ -36,30 +42,15 @@ struct GptFlags {
   double clip = 1;
 
   std::int64_t sample = 300;
-  double sample_seconds = 3;
   sg::training::Settings training{.batch = 12};
 
   /// Returns an exit status if the program should stop.
   std::optional<int> parse(int argc, char** argv);
-  /// Completes `model` and `context`, from the `init` folder if there is one.
-  void resolve_model(const Tokenizer& chosen);
-  Tokenizer load_tokenizer() const;
-  /// As in `GptNotes`.
-  std::string tokenizer_source() const;
-  bool on_bytes() const {
-    return tokenizer == "bytes" && (data_format == "text" || data_format == "bytes");
-  }
-  /// On one rank: checks where the results will go, and warns of likely slips.
-  void prepare_run() const;
-  /// On one rank: refuses ids that the model lacks, and returns a `Task::data_id`.
-  std::string survey(const Corpus& corpus) const;
-  /// For training and for validation.
-  std::pair<sg::dist::Dataset, sg::dist::Dataset> datasets(const Corpus& corpus) const;
+  /// For the flags whose absence means something else than their default.
+  bool given(const std::string& flag) const { return given_flags.contains(flag); }
+  bool is_chat() const { return data_format == "chat"; }
 
- private:
-  std::int64_t training_tokens(const Corpus& corpus) const {
-    return static_cast<std::int64_t>((1 - val_fraction) * static_cast<double>(corpus.size()));
-  }
+  std::set<std::string> given_flags;
 };
 
 }  // namespace samples

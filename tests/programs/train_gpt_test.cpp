@@ -170,7 +170,7 @@ TEST(TrainGpt, RefusesAModelFolderThatDoesNotFit) {
   expect_one_error(with("n_layer", 2), "has no place");
   expect_one_error(with("n_layer", 4), "no tensor 'transformer.h.3");
   expect_one_error(with("n_head", "two"), "n_head");
-  expect_one_error(with("model_type", "llama"), "llama");
+  expect_one_error(with("model_type", "mixtral"), "mixtral");
   expect_one_error(with("activation_function", "relu"), "relu");
 }
 

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstdint>
+
+#include "shardgrad/autograd/ops/elementwise.h"
+#include "shardgrad/nn/layers.h"
+
+namespace shardgrad::nn {
+
+/// SwiGLU, the feed-forward network of Llama and Qwen, with the names that transformers gives it.
+/// A tensor plan splits `gate_proj` and `up_proj` by columns, and `down_proj` by rows.
+class GatedMLP : public Module {
+ public:
+  GatedMLP(std::int64_t features, std::int64_t hidden, bool bias = false)
+      : gate_proj(add<Linear>("gate_proj", features, hidden, bias)),
+        up_proj(add<Linear>("up_proj", features, hidden, bias)),
+        down_proj(add<Linear>("down_proj", hidden, features, bias)) {}
+
+  Tensor forward(const Tensor& x) const {
+    const Tensor gate = silu(gate_proj(x));
+    return down_proj(gate * up_proj(x));
+  }
+
+  Handle<Linear> gate_proj;
+  Handle<Linear> up_proj;
+  Handle<Linear> down_proj;
+};
+
+}  // namespace shardgrad::nn

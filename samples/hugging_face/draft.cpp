@@ -1,0 +1,59 @@
+#include "hugging_face/draft.h"
+
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstring>
+
+namespace samples::hugging_face {
+
+namespace fs = std::filesystem;
+
+void prepare_folder(const fs::path& folder, double bytes) {
+  std::error_code error;
+  fs::create_directories(folder, error);
+  require(!error, "cannot create {}: {}", folder.string(), error.message());
+  const bool writable = access(folder.c_str(), W_OK | X_OK) == 0;
+  require(writable, "cannot write to {}: {}", folder.string(), std::strerror(errno));
+  const auto room = static_cast<double>(fs::space(folder).available);
+  require(bytes <= room, "cannot export to {}: the model takes {:.1f} MB, and {:.1f} MB are free",
+          folder.string(), bytes / 1e6, room / 1e6);
+}
+
+static void write_and_move_in(const fs::path& staging, const Draft& draft,
+                              const std::function<sg::Tensor(const std::string&)>& gather) {
+  fs::remove_all(staging);  // of a run that was killed
+  prepare_folder(staging);
+  std::map<std::string, sg::SafetensorsType> types;
+  for (const auto& [name, tensor] : draft.tensors) types[name] = {tensor.shape, draft.dtype};
+  sg::stream_safetensors(staging / draft.tensor_file, types, gather, {{"format", "pt"}});
+  draft.write_others(staging);
+
+  const fs::path folder = staging.parent_path();
+  for (const std::string& name : draft.outdated) {
+    if (!exists(staging / name)) fs::remove(folder / name);
+  }
+  for (const fs::path& file : std::vector<fs::path>(fs::directory_iterator(staging), {}))
+    fs::rename(file, folder / file.filename());
+}
+
+void publish(const fs::path& folder, const Draft& draft, const sg::dist::ProcessGroup& world) {
+  auto next = draft.tensors.begin();  // the file takes them in the same order
+  std::exception_ptr failure;
+  if (world.rank() == 0) {
+    const fs::path staging = folder / ".export.partial";
+    try {
+      write_and_move_in(staging, draft,
+                        [&](const std::string& /*name*/) { return (next++)->second.gather(); });
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    std::error_code ignored;
+    fs::remove_all(staging, ignored);
+  }
+  // After a failure, rank 0 must still meet the others in their gathers.
+  for (; next != draft.tensors.end(); ++next) next->second.gather();
+  if (failure) std::rethrow_exception(failure);
+}
+
+}  // namespace samples::hugging_face

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "text/gpt_setup.h"
+
+namespace samples {
+
+/// What train_gpt learns from, be it a stream of tokens or conversations.
+struct GptData {
+  /// With `survey`, for one rank, it also looks for ids that the model lacks, and says what it cut.
+  static GptData read(const GptSetup& setup, bool survey);
+
+  sg::dist::Dataset training;
+  sg::dist::Dataset validation;
+  /// A `Task::data_id`, after a survey.
+  std::string id;
+  /// The prompt of the sample that is shown at the end.
+  std::vector<std::int64_t> opening;
+};
+
+}  // namespace samples
