@@ -167,4 +167,19 @@ TEST_F(Safetensors, AFailedSaveLeavesTheOldFileAndNothingElse) {
   EXPECT_EQ(std::distance(fs::directory_iterator(folder.path()), {}), 1);
 }
 
+TEST(StreamSafetensors, MakesOneTensorAtATimeAndKeepsTheOldFileAfterAWrongOne) {
+  const support::TemporaryFolder folder;
+  std::string order;
+  const auto make = [&](const std::string& name) {
+    order += name;
+    return sg::tensor({{1.0, 2.0}, {3.0, 4.0}}).transpose(0, 1);
+  };
+  sg::stream_safetensors(folder / "file", {{"b", {{2, 2}, sg::bfloat16}}, {"a", {{2, 2}, sg::bfloat16}}}, make);
+  EXPECT_EQ(order, "ab");
+  EXPECT_TRUE(fails_with([&] { sg::stream_safetensors(folder / "file", {{"b", {{4}}}}, make); },
+                         {"'b' should have the shape [4], got [2, 2]"}));
+  EXPECT_TRUE(identical(sg::load_safetensors(folder / "file").at("b"),
+                        sg::tensor({{1.0, 3.0}, {2.0, 4.0}}, {.dtype = sg::bfloat16})));
+}
+
 }  // namespace
