@@ -12,6 +12,13 @@ using sg::optim::AdamW;
 #include "adding-an-op_1.inc"
 #include "api_1.inc"
 
+#include "decoders_1.inc"
+
+Tensor decode(const sg::nn::Handle<Attention>& attention, const Tensor& prompt, const Tensor& next) {
+#include "decoders_2.inc"
+  return last;
+}
+
 struct StagedModel : sg::nn::Module {
   Tensor forward(const sg::dist::Stage& stage, const Tensor& x, const Tensor& targets) const;
 };
