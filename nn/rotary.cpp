@@ -42,9 +42,9 @@ void RotaryEmbedding::extend_tables(std::int64_t positions, const Tensor& x) con
   if (cosines_.defined() && cosines_.size(0) >= positions && cosines_.dtype() == wide.dtype &&
       cosines_.device() == wide.device)
     return;
-  const Tensor angles = arange(std::bit_ceil(static_cast<std::uint64_t>(positions)), wide)
-                            .unsqueeze(1) *
-                        from_data(speeds_, {-1}, wide);
+  const Tensor angles =
+      arange(std::bit_ceil(static_cast<std::uint64_t>(positions)), wide).unsqueeze(1) *
+      from_data(speeds_, {-1}, wide);
   cosines_ = cos(angles);
   sines_ = sin(angles);
 }

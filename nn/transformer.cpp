@@ -90,6 +90,16 @@ Tensor MultiheadAttention::forward(const Tensor& query, const Tensor& key, const
   return out_proj(mixed.transpose(1, 2).flatten(2));
 }
 
+Tensor MultiheadAttention::forward(const Tensor& x, KeyValueCache& cache) const {
+  const std::int64_t width = in_proj_weight.size(1);
+  check(x.dim() == 3 && x.size(2) == width,
+        "MultiheadAttention: expected [batch, positions, {}], got {}", width, x.shape());
+  std::vector<Tensor> parts = project(x, in_proj_weight, in_proj_bias).chunk(3, -1);
+  for (Tensor& part : parts)
+    part = part.view({x.size(0), x.size(1), heads_, width / heads_}).transpose(1, 2);
+  return out_proj(cache.attend(parts[0], parts[1], parts[2]).transpose(1, 2).flatten(2));
+}
+
 std::string MultiheadAttention::extra_repr() const {
   return fmt::format("embed_dim={}, num_heads={}", in_proj_weight.size(1), heads_);
 }

@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "shardgrad/autograd/ops/elementwise.h"
+#include "shardgrad/nn/key_value_cache.h"
 #include "shardgrad/nn/layers.h"
 
 // Tensors are [batch, positions, features], as with PyTorch's batch_first.
@@ -30,6 +31,8 @@ class MultiheadAttention : public detail::Adaptable {
   /// Returns the output alone: the attention weights are never stored.
   Tensor forward(const Tensor& query, const Tensor& key, const Tensor& value,
                  const AttentionMasks& masks = {}) const;
+  /// Causal self-attention for the positions that follow those in `cache`, without dropout.
+  Tensor forward(const Tensor& x, KeyValueCache& cache) const;
   std::string extra_repr() const override;
   std::int64_t num_heads() const { return heads_; }
 

@@ -2,7 +2,8 @@ shardgrad_find_library(pcre2-8 pcre2.h libpcre2-dev REQUIRED)
 shardgrad_find_library(utf8proc utf8proc.h libutf8proc-dev REQUIRED)
 
 # What the programs share. It uses the library's public API only.
-file(GLOB shared_sources CONFIGURE_DEPENDS images/*.cpp models/*.cpp text/*.cpp training/*.cpp)
+file(GLOB shared_sources CONFIGURE_DEPENDS
+  hugging_face/*.cpp images/*.cpp models/*.cpp text/*.cpp training/*.cpp)
 add_library(sample_support STATIC)
 # These see every byte of a text, and are worth optimising fully.
 set(encoding_sources added_tokens.cpp byte_pairs.cpp encoder.cpp split_pattern.cpp unicode.cpp)

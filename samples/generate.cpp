@@ -84,7 +84,8 @@ void print(const GenerateFlags& flags, const Tokenizer& tokenizer, std::vector<s
     ids.insert(ids.end(), result.ids.begin(), result.ids.end());
     fmt::print("{}\n", fmt::join(ids, " "));
   } else {
-    ids.erase(ids.begin(), flags.chat ? ids.end() : ids.begin() + std::ssize(tokenizer.start_ids()));
+    ids.erase(ids.begin(),
+              flags.chat ? ids.end() : ids.begin() + std::ssize(tokenizer.start_ids()));
     ids.insert(ids.end(), words.begin(), words.end());
     fmt::print("{}\n", tokenizer.decode(ids));
   }
@@ -100,7 +101,8 @@ void run(const GenerateFlags& flags, sg::dist::ProcessGroup& world) {
   require(!folder.empty(), "--init is required: it names the model's folder");
   std::optional<SavedDecoder> saved =
       exists(folder / "config.json") ? std::nullopt : SavedDecoder::find(folder, world.rank() == 0);
-  DecoderNotes notes = saved ? DecoderNotes(*saved) : DecoderNotes{hugging_face::read_config(folder)};
+  DecoderNotes notes =
+      saved ? DecoderNotes(*saved) : DecoderNotes{hugging_face::read_config(folder)};
   const DecoderConfig& config = notes.config;
   if (!flags.adapter.empty()) {
     require(!notes.lora, "{} has adapters of its own, so it takes no --adapter", flags.folder);

@@ -20,7 +20,9 @@ std::unique_ptr<sg::optim::Optimizer> make_optimizer(const Decoder& model, const
   for (const auto& [name, parameter] : model.named_parameters()) {
     if (!parameter.requires_grad()) continue;
     const bool in_block = name.starts_with("blocks.") || name.starts_with("layers.");
-    (parameter.dim() < 2 ? plain : with_muon && in_block ? orthogonalised : decayed)
+    (parameter.dim() < 2     ? plain
+     : with_muon && in_block ? orthogonalised
+                             : decayed)
         .push_back(parameter);
   }
   const auto adam = [&](double weight_decay) {
@@ -33,9 +35,9 @@ std::unique_ptr<sg::optim::Optimizer> make_optimizer(const Decoder& model, const
     return adamw;
   }
   auto muon = std::make_unique<sg::optim::Muon>(
-      orthogonalised, sg::optim::MuonOptions{.lr = flags.lr,
-                                             .weight_decay = flags.weight_decay,
-                                             .adjust_lr = "match_rms_adamw"});
+      orthogonalised,
+      sg::optim::MuonOptions{
+          .lr = flags.lr, .weight_decay = flags.weight_decay, .adjust_lr = "match_rms_adamw"});
   if (!decayed.empty()) muon->add_adamw_group(decayed, adam(flags.weight_decay));
   if (!plain.empty()) muon->add_adamw_group(plain, adam(0));
   return muon;

@@ -92,7 +92,8 @@ void run(const Settings& settings, const sg::dist::ProcessGroup& world) {
     measure(distribute<Cnn>(layout, world), {{64}, Cnn::classes, 200, Cnn::features}, settings,
             world);
   } else if (settings.workload == "gpt-tiny") {
-    measure(distribute_decoder(layout, world, DecoderConfig{}), {{12, 64}, 256, 40}, settings, world);
+    measure(distribute_decoder(layout, world, DecoderConfig{}), {{12, 64}, 256, 40}, settings,
+            world);
   } else if (settings.workload == "transformer") {
     measure(distribute<Encoder>(layout, world, EncoderConfig{}), {{8, 128}, 10000, 6}, settings,
             world);

@@ -53,7 +53,8 @@ void attend_heads(const AttentionProblem& problem, std::int64_t begin, std::int6
     });
 
     const T peak = std::max(simd_max(keys, scores), std::numeric_limits<T>::lowest());
-    const T sum = simd_sum<T>(keys, [=](auto i) { return scores[i] = math::exp(scores[i] - peak); });
+    const T sum =
+        simd_sum<T>(keys, [=](auto i) { return scores[i] = math::exp(scores[i] - peak); });
     const T inverse = sum == 0 ? 0 : 1 / sum;
     std::fill_n(out, width, 0);
     for_each_position(problem.value, batch, key_head, row, [=](std::int64_t i, const T* value) {
@@ -71,9 +72,10 @@ void attend_heads(const AttentionProblem& problem, std::int64_t begin, std::int6
 
 void attend_with_one_query(const AttentionProblem& problem) {
   with_real(problem.stats.dtype(), [&]<class T>() {
-    parallel_for(problem.query.size(0) * problem.query.size(1),
-                 problem.key.size(2) * problem.key.size(3) / 4,
-                 [&](std::int64_t begin, std::int64_t end) { attend_heads<T>(problem, begin, end); });
+    parallel_for(
+        problem.query.size(0) * problem.query.size(1),
+        problem.key.size(2) * problem.key.size(3) / 4,
+        [&](std::int64_t begin, std::int64_t end) { attend_heads<T>(problem, begin, end); });
   });
 }
 

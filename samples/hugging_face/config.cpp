@@ -169,7 +169,8 @@ std::string config_text(const DecoderConfig& config, sg::DType dtype,
   return json.dump(2) + '\n';
 }
 
-std::vector<std::int64_t> end_ids(const std::filesystem::path& folder, const DecoderConfig& config) {
+std::vector<std::int64_t> end_ids(const std::filesystem::path& folder,
+                                  const DecoderConfig& config) {
   const std::filesystem::path path = folder / "generation_config.json";
   std::vector<std::int64_t> ids;
   if (!folder.empty() && exists(path)) ids = SettingsFile(path).ids("eos_token_id");

@@ -62,13 +62,28 @@ void refuse_variants(const SettingsFile& file) {
   file.expect_one_of("bias", {"none"});
   // The others, such as "pissa", also change the base model.
   file.expect_one_of("init_lora_weights", {true, false, "gaussian", "eva", "orthogonal"});
-  static const std::set<std::string> understood{
-      "auto_mapping",    "base_model_name_or_path", "bias",          "ensure_weight_tying",
-      "eva_config",      "exclude_modules",         "fan_in_fan_out", "inference_mode",
-      "init_lora_weights", "layers_pattern",        "layers_to_transform", "lora_alpha",
-      "lora_dropout",    "megatron_core",           "peft_type",     "peft_version",
-      "qalora_group_size", "r",                     "revision",      "target_modules",
-      "task_type",       "use_rslora"};
+  static const std::set<std::string> understood{"auto_mapping",
+                                                "base_model_name_or_path",
+                                                "bias",
+                                                "ensure_weight_tying",
+                                                "eva_config",
+                                                "exclude_modules",
+                                                "fan_in_fan_out",
+                                                "inference_mode",
+                                                "init_lora_weights",
+                                                "layers_pattern",
+                                                "layers_to_transform",
+                                                "lora_alpha",
+                                                "lora_dropout",
+                                                "megatron_core",
+                                                "peft_type",
+                                                "peft_version",
+                                                "qalora_group_size",
+                                                "r",
+                                                "revision",
+                                                "target_modules",
+                                                "task_type",
+                                                "use_rslora"};
   for (const auto& [key, value] : file.json().items()) {
     require(understood.contains(key) || value.empty() || value == false,
             "{}: {} is {}, which is not supported", file.name(), key, value.dump());

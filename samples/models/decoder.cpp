@@ -12,8 +12,8 @@ double DecoderConfig::weights() const {
   const auto real = [](std::int64_t size) { return static_cast<double>(size); };
   const double block =
       2 * real(heads + key_heads()) * real(head_size()) + (is_gpt2() ? 2 : 3) * real(hidden());
-  return real(width) * (real((tied ? 1 : 2) * vocab + (is_gpt2() ? positions : 0)) +
-                        real(layers) * block);
+  return real(width) *
+         (real((tied ? 1 : 2) * vocab + (is_gpt2() ? positions : 0)) + real(layers) * block);
 }
 
 double DecoderConfig::activations() const {

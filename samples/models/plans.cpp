@@ -19,12 +19,10 @@ sg::training::ModelPlan gpt_plan() {
 
 sg::training::ModelPlan llama_plan(const DecoderConfig& config, std::int64_t tp) {
   require(config.heads % tp == 0, "--tp {} does not divide the {} heads", tp, config.heads);
-  sg::dist::TensorPlan tensor{{"embed_tokens", vocabulary},
-                              {"layers.*.self_attn.q_proj", columns},
-                              {"layers.*.self_attn.o_proj", rows},
-                              {"layers.*.mlp.gate_proj", columns},
-                              {"layers.*.mlp.up_proj", columns},
-                              {"layers.*.mlp.down_proj", rows}};
+  sg::dist::TensorPlan tensor{
+      {"embed_tokens", vocabulary},        {"layers.*.self_attn.q_proj", columns},
+      {"layers.*.self_attn.o_proj", rows}, {"layers.*.mlp.gate_proj", columns},
+      {"layers.*.mlp.up_proj", columns},   {"layers.*.mlp.down_proj", rows}};
   // Where ranks must share a head of keys and values, each computes all of those few.
   if (config.key_heads() % tp == 0) {
     tensor.emplace_back("layers.*.self_attn.k_proj", columns);

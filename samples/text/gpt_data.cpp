@@ -48,8 +48,10 @@ GptData read_conversations(const GptSetup& setup, bool survey) {
   GptData data{.training = all.samples(0, split),
                .validation = all.samples(split, all.size()),
                .id = fmt::format("{} {}", split, all.checksum())};
-  require(has_enough(data, flags), "{} is too short: --val-fraction {} leaves none of its {} "
-          "conversations for training", name_of_data(flags), flags.val_fraction, all.size());
+  require(has_enough(data, flags),
+          "{} is too short: --val-fraction {} leaves none of its {} "
+          "conversations for training",
+          name_of_data(flags), flags.val_fraction, all.size());
   require(all.largest_id() < setup.model.vocab,
           "the data has token {}, but the model's vocabulary has only {} ids", all.largest_id(),
           setup.model.vocab);

@@ -70,7 +70,8 @@ void GptSetup::choose_tokenizer() {
       return;
     }
   }
-  require(!init.empty(), "--tokenizer {} reads its files from the --init folder, and none was given",
+  require(!init.empty(),
+          "--tokenizer {} reads its files from the --init folder, and none was given",
           flags.tokenizer);
   require(flags.data_format != "bytes", "--data-format bytes needs --tokenizer bytes");
   try {
@@ -112,8 +113,8 @@ std::string GptSetup::tokenizer_source() const {
 
 hugging_face::Export GptSetup::model_export() const {
   // A Llama that is trained on ids keeps its tokenizer, even one that we could not read.
-  const bool keeps_tokenizer = !tokenizer.is_bytes() || (reads_ids && !model.is_gpt2() &&
-                                                         flags.tokenizer.empty());
+  const bool keeps_tokenizer =
+      !tokenizer.is_bytes() || (reads_ids && !model.is_gpt2() && flags.tokenizer.empty());
   return {.folder = flags.export_to,
           .dtype = sg::training::Layout{.precision = flags.export_dtype}.dtype(),
           .tokenizer_from = keeps_tokenizer ? flags.init : "",

@@ -174,7 +174,8 @@ TEST(StreamSafetensors, MakesOneTensorAtATimeAndKeepsTheOldFileAfterAWrongOne) {
     order += name;
     return sg::tensor({{1.0, 2.0}, {3.0, 4.0}}).transpose(0, 1);
   };
-  sg::stream_safetensors(folder / "file", {{"b", {{2, 2}, sg::bfloat16}}, {"a", {{2, 2}, sg::bfloat16}}}, make);
+  sg::stream_safetensors(folder / "file",
+                         {{"b", {{2, 2}, sg::bfloat16}}, {"a", {{2, 2}, sg::bfloat16}}}, make);
   EXPECT_EQ(order, "ab");
   EXPECT_TRUE(fails_with([&] { sg::stream_safetensors(folder / "file", {{"b", {{4}}}}, make); },
                          {"'b' should have the shape [4], got [2, 2]"}));

@@ -14,7 +14,8 @@ using sg::optim::AdamW;
 
 #include "decoders_1.inc"
 
-Tensor decode(const sg::nn::Handle<Attention>& attention, const Tensor& prompt, const Tensor& next) {
+Tensor decode(const sg::nn::Handle<Attention>& attention, const Tensor& prompt,
+              const Tensor& next) {
 #include "decoders_2.inc"
   return last;
 }

@@ -15,11 +15,11 @@ TEST(RotaryEmbedding, TurnsEachPairByItsPositionTimesItsSpeed) {
   for (const std::int64_t position : {3, 5000}) {
     const auto fast = static_cast<double>(position);
     const double slow = fast / 10;
-    EXPECT_TRUE(close(rotary.forward(x, position),
-                      sg::tensor({{std::cos(fast), -2 * std::sin(slow), std::sin(fast),
-                                   2 * std::cos(slow)}},
-                                 {.dtype = sg::float64}),
-                      1e-12));
+    EXPECT_TRUE(close(
+        rotary.forward(x, position),
+        sg::tensor({{std::cos(fast), -2 * std::sin(slow), std::sin(fast), 2 * std::cos(slow)}},
+                   {.dtype = sg::float64}),
+        1e-12));
   }
   const Tensor narrow = rotary.forward(x.to(sg::bfloat16), 5000);
   EXPECT_EQ(narrow.dtype(), sg::bfloat16);
@@ -45,8 +45,11 @@ TEST(KeyValueCache, GivesCausalAttentionInPiecesOfAnySize) {
         {.is_causal = true, .enable_gqa = true});
     sg::nn::KeyValueCache cache;
     for (const std::int64_t end : {3, 4, 5, 12, 13, 49, 50}) {
-      const auto piece = [&, first = cache.size()](const Tensor& x) { return x.slice(2, first, end); };
-      EXPECT_TRUE(close(cache.attend(piece(query), piece(key), piece(value)), piece(whole), tolerance));
+      const auto piece = [&, first = cache.size()](const Tensor& x) {
+        return x.slice(2, first, end);
+      };
+      EXPECT_TRUE(
+          close(cache.attend(piece(query), piece(key), piece(value)), piece(whole), tolerance));
     }
   }
 }

@@ -32,9 +32,9 @@ TEST(ChatWithLora, SaysWhatItCutAndWhatItCannotLearnFrom) {
 TEST(Adapter, OfGpt2FollowsPeft) {
   for (const char* layout : {"", "--ranks 4 --tp 2 --strategy fsdp", "--ranks 3 --pp 3"}) {
     SCOPED_TRACE(layout);
-    expect_recorded_run(reference_run() + words_of(layout) +
-                            Words{"--adapter", fixture("families/gpt2_adapter")},
-                        "gpt2_adapter");
+    expect_recorded_run(
+        reference_run() + words_of(layout) + Words{"--adapter", fixture("families/gpt2_adapter")},
+        "gpt2_adapter");
   }
 }
 
@@ -63,7 +63,8 @@ TEST(Adapter, ItsExportAndTheMergedModelHaveTheTrainedLoss) {
 
 TEST(Adapter, ANewOneStartsAtTheBaseModelAndItsCheckpointKeepsItsScale) {
   const TemporaryFolder folder;
-  const Words command = family_run("llama") + words_of("--lora-rank 2 --lora-targets q_proj v_proj") +
+  const Words command = family_run("llama") +
+                        words_of("--lora-rank 2 --lora-targets q_proj v_proj") +
                         Words{"--export-adapter", folder / "adapter", "--save", folder / "run"};
   const std::vector<json> log = train(command);
   EXPECT_NEAR(log[0]["loss"].get<double>(), transformers()["llama"]["steps"][0]["loss"], 1e-5);

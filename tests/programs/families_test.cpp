@@ -23,8 +23,9 @@ TEST_P(Family, TrainsAsInTransformersOnEveryLayout) {
     SCOPED_TRACE(layout);
     expect_recorded_run(family_run(GetParam()) + words_of(layout), GetParam());
   }
-  expect_recorded_run(family_run(GetParam()) + words_of("--precision bf16 --strategy fsdp --ranks 2"),
-                      GetParam(), 0.03);
+  expect_recorded_run(
+      family_run(GetParam()) + words_of("--precision bf16 --strategy fsdp --ranks 2"), GetParam(),
+      0.03);
 }
 
 TEST_P(Family, GeneratesAsTransformersOnEveryLayout) {
@@ -49,8 +50,9 @@ TEST_P(Family, AnUntrainedExportHasTheSameTensorsAndSettings) {
 }
 
 TEST_P(Family, ACheckpointResumesElsewhereAndGeneratesAsTheExport) {
-  const Words command = family_run(GetParam()) + Words{"--save", folder / "run", "--resume",
-                                                       folder / "run", "--export", folder / "model"};
+  const Words command =
+      family_run(GetParam()) +
+      Words{"--save", folder / "run", "--resume", folder / "run", "--export", folder / "model"};
   train(command + words_of("--stop-after 5 --ranks 2 --tp 2"));
   train(command + words_of("--ranks 3 --strategy fsdp"));
   EXPECT_NEAR(validation_loss_of(reference_run() + Words{"--init", folder / "model"}),
@@ -69,8 +71,9 @@ Words with_config(const TemporaryFolder& model) {
 TEST(ModelConfig, OlderNamesMeanTheSame) {
   json scaling = json::parse(read_file(fixture("families/llama/config.json")))["rope_parameters"];
   scaling.erase("rope_theta");
-  const ChangedCopy llama("families/llama", "config.json",
-                          {{"rope_parameters", {}}, {"rope_theta", 200}, {"rope_scaling", scaling}});
+  const ChangedCopy llama(
+      "families/llama", "config.json",
+      {{"rope_parameters", {}}, {"rope_theta", 200}, {"rope_scaling", scaling}});
   EXPECT_NEAR(validation_loss_of(with_config(llama)),
               transformers()["llama"]["val_loss_before"].get<double>(), 1e-5);
   const ChangedCopy gpt2("gpt2", "config.json", json::parse(R"({
@@ -107,7 +110,8 @@ TEST(ModelConfig, WhatIsNotImplementedIsRefusedByName) {
 TEST(ModelConfig, ResumingWithOtherRotaryPositionsIsRefused) {
   const TemporaryFolder folder;
   train(family_run("qwen3") + Words{"--save", folder.path(), "--stop-after", "1"});
-  const ChangedCopy other("families/qwen3", "config.json", {{"rope_parameters", {{"rope_theta", 7}}}});
+  const ChangedCopy other("families/qwen3", "config.json",
+                          {{"rope_parameters", {{"rope_theta", 7}}}});
   expect_one_error(with_config(other) + Words{"--resume", folder.path()}, "rope_theta 500, not");
 }
 

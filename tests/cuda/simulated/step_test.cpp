@@ -17,8 +17,8 @@ cuda_sim::Counters count_a_step(int ranks, std::int64_t layers, sg::DType precis
   cuda_sim::Counters counted;
   on_ranks(ranks, [&](ProcessGroup& world) {
     const sg::Device device = sg::cuda::device(world.rank());
-    const auto plain = sg::nn::make<samples::Gpt>(
-        samples::DecoderConfig{.vocab = 16, .positions = 8, .layers = layers, .heads = 2, .width = 16});
+    const auto plain = sg::nn::make<samples::Gpt>(samples::DecoderConfig{
+        .vocab = 16, .positions = 8, .layers = layers, .heads = 2, .width = 16});
     plain->to(device);
     const auto model = wrap(plain, world);
     sg::optim::AdamW optimizer(model.parameters());
