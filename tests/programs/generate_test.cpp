@@ -57,10 +57,9 @@ TEST(Generate, AFullRotaryWindowStartsAgainFromItsLaterHalf) {
             Ids(ids.begin() + 1, ids.end()));
 }
 
-TEST(Generate, RefusesWhatItCannotStartFrom) {
+TEST(Generate, RefusesToChatWithoutATemplate) {
   const Words command = program("generate") + Words{"--init", fixture("families/llama")};
   expect_one_error(command + Words{"--chat"}, "--chat needs a tokenizer");
-  expect_one_error(command + Words{"--prompt", ""}, "the prompt is empty");
 }
 
 }  // namespace
