@@ -47,6 +47,11 @@ if(SHARDGRAD_BUILD_PROGRAMS)
     shardgrad_command)
   add_dependencies(test_distributed shardgrad_command)
   target_link_libraries(programs_tests PUBLIC ZLIB::ZLIB)
+
+  shardgrad_test_folder(text)
+  target_link_libraries(text_tests PUBLIC sample_support)
+  target_link_libraries(test_text PRIVATE sample_support shardgrad)
+  add_dependencies(test_text tokenize)
 endif()
 
 set_property(SOURCE core/layering_test.cpp PROPERTY COMPILE_DEFINITIONS

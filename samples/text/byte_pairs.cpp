@@ -64,6 +64,8 @@ BytePairs::BytePairs(const WordMap<std::int32_t>& ids, const std::vector<Merge>&
   }
 }
 
+bool BytePairs::has_every_byte() const { return std::ranges::min(byte_ids_) >= 0; }
+
 std::size_t BytePairs::slot_of(std::int32_t left, std::int32_t right) const {
   const std::uint64_t key = static_cast<std::uint64_t>(left) << 24U | right;
   for (std::size_t slot = key * 0x9E3779B97F4A7C15U >> 36U;; ++slot) {

@@ -34,6 +34,7 @@ class BytePairs {
 
   std::int64_t size() const { return std::ssize(bytes_); }
   const std::string& bytes_of(std::int64_t id) const { return bytes_.at(id); }
+  bool has_every_byte() const;
   /// Appends to `ids`.
   void encode(std::string_view word, std::vector<std::int32_t>& ids) const;
 

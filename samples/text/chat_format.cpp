@@ -100,6 +100,7 @@ TemplateOutline::Facts constant_facts(const nlohmann::json& config) {
                                {"documents", blank("none")},
                                {"bool(messages)", blank("true")},
                                {"message.tool_calls", blank("undefined")},
+                               {"message.get('tool_calls')", blank("none")},
                                {"'tool_calls' in message", blank("false")},
                                {"strftime_now is defined", blank("true")},
                                {"strftime_now('%d %b %Y')", today.data()},
@@ -149,6 +150,8 @@ class Recogniser {
                   {"message.content", blank(situation.content())},
                   {"loop.first", flag(situation.first)},
                   {"loop.index0==0", flag(situation.first)},
+                  {"loop.index==1", flag(situation.first)},
+                  {"loop.index0>0", flag(!situation.first)},
                   {"loop.last", flag(situation.last)},
                   {"loop.index0>last query.last_query_index", flag(situation.after_last_query)},
                   {"'</think>' in " + situation.content(), flag(situation.has_think_tag)},
@@ -159,16 +162,18 @@ class Recogniser {
     return {statements_, std::move(facts), refusal_};
   }
 
-  /// All up to the end of the first turn, or else a later turn.
-  static std::string written(const TemplateOutline& outline, const Situation& situation) {
-    if (!situation.first) return outline.turn;
-    return outline.skips_first ? outline.before : outline.before + outline.turn;
+  /// A turn, with all that precedes it if it is the first, and all that follows if it is the last.
+  std::string written(const Situation& situation) const {
+    const TemplateOutline parts = outline(situation);
+    return (situation.first ? parts.before : "") +
+           (situation.first && parts.skips_first ? "" : parts.turn) +
+           (situation.last ? parts.after : "");
   }
 
   ChatFormat guess() const {
-    const TemplateOutline later = outline({});
+    const std::string turn = written({});
     ChatFormat format;
-    if (later.turn.starts_with("<|im_start|>")) {
+    if (turn.starts_with("<|im_start|>")) {
       format.open = "<|im_start|>";
       format.close = format.after_end = "\n";
       format.end = "<|im_end|>";
@@ -177,17 +182,20 @@ class Recogniser {
       format.close = "<|end_header_id|>\n\n";
       format.end = "<|eot_id|>";
     }
-    format.trims = later.turn.find(blank("message.content|trim")) != std::string::npos;
-    format.ending = later.after;
-    format.prompt = outline({.prompting = true}).after;
+    format.trims = turn.find(blank("message.content|trim")) != std::string::npos;
+    const auto ending = [&](bool prompting) {
+      return written({.last = true, .prompting = prompting}).erase(0, turn.size());
+    };
+    format.ending = ending(false);
+    format.prompt = ending(true);
     const auto lead = [&](const std::string& role, const std::string& header) {
       const Situation first{role, role, true};
-      const std::string text = written(outline(first), first);
+      const std::string text = written(first);
       return text.substr(0, text.rfind(header + words(format, first)));
     };
     format.before_system = lead("system", "");
     format.without_system = lead("user", format.header("user"));
-    require(later.turn == format.header("user") + words(format, {}) + format.end + format.after_end,
+    require(turn == format.header("user") + words(format, {}) + format.end + format.after_end,
             "{}: it writes a user's turn in another way", refusal_);
     require(!TemplateOutline::has_blanks(format.before_system + format.without_system) &&
                 format.before_system.find(format.header("system")) != std::string::npos,
@@ -218,10 +226,9 @@ class Recogniser {
     std::string start = format.header(situation.role);
     if (situation.first)
       start = situation.role == "system" ? format.before_system : format.without_system + start;
-    const TemplateOutline found = outline(situation);
-    return written(found, situation) ==
-               start + words(format, situation) + format.end + format.after_end &&
-           found.after == (situation.prompting ? format.prompt : format.ending);
+    const std::string& ending = situation.prompting ? format.prompt : format.ending;
+    return written(situation) == start + words(format, situation) + format.end + format.after_end +
+                                     (situation.last ? ending : "");
   }
 
   std::string refusal_;

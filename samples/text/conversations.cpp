@@ -18,11 +18,11 @@ void for_each_line(const std::filesystem::path& file, bool in_folder, const auto
   const auto finish = [&] {
     ++number;
     if (line.starts_with("\xEF\xBB\xBF")) line.erase(0, 3);  // where files were joined
-    if (line.find_first_not_of(" \t\r") != std::string::npos) visit(line, number);
+    if (line.find_first_not_of(" \t") != std::string::npos) visit(line, number);
     line.clear();
   };
   for_each_text_part(file, in_folder, [&](std::string_view part, bool) {
-    for (std::size_t end = 0; (end = part.find('\n')) != std::string_view::npos;) {
+    for (std::size_t end = 0; (end = part.find_first_of("\r\n")) != std::string_view::npos;) {
       line += part.substr(0, end);
       part.remove_prefix(end + 1);
       finish();

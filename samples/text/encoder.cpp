@@ -1,5 +1,7 @@
 #include "text/encoder.h"
 
+#include <algorithm>
+
 #include "text/tokenizer_rules.h"
 #include "text/unicode.h"
 #include "training/require.h"
@@ -146,46 +148,40 @@ class PrefixSpaceStage : public EncoderStage {
   bool at_start_ = true;
 };
 
-/// Remembers the ids of short words, and forgets them all when there are too many.
+/// Remembers the ids of short words. Each has one place in a table, and takes it over from another.
 class WordStage : public EncoderStage {
  public:
   WordStage(const BytePairs& pairs, Ids& ids) : pairs_(pairs), ids_(ids) {}
 
  private:
-  static constexpr std::size_t longest_known = 15;  // what a string holds without an allocation
-  static constexpr std::size_t most_known = 1U << 16U;
-
-  struct Place {
-    std::uint32_t first;
-    std::uint32_t end;
+  struct alignas(64) Known {
+    std::uint8_t length = 0;
+    std::uint8_t count = 0;
+    std::array<char, 22> word{};
+    std::array<std::int32_t, 10> ids{};
   };
+  static constexpr std::size_t places = 1U << 15U;
 
   std::size_t pass_on(std::string_view word, bool ends) override {
-    if (!ends) return 0;
-    if (word.size() < 3 || word.size() > longest_known) {
-      pairs_.encode(word, ids_);
+    if (!ends || word.empty()) return 0;
+    Known& known = known_[WordHash()(word) % places];
+    if (word == std::string_view(known.word.data(), known.length)) {
+      for (int i = 0; i < known.count; ++i) ids_.push_back(known.ids[i]);
       return word.size();
     }
-    auto known = known_.find(word);
-    if (known == known_.end()) {
-      if (known_.size() == most_known) {
-        known_.clear();
-        known_ids_.clear();
-      }
-      const auto first = static_cast<std::uint32_t>(known_ids_.size());
-      pairs_.encode(word, known_ids_);
-      known =
-          known_.emplace(word, Place{first, static_cast<std::uint32_t>(known_ids_.size())}).first;
+    const std::size_t first = ids_.size();
+    pairs_.encode(word, ids_);
+    if (word.size() <= known.word.size() && ids_.size() - first <= known.ids.size()) {
+      known.length = word.copy(known.word.data(), word.size());
+      known.count = ids_.size() - first;
+      std::copy_n(ids_.data() + first, known.count, known.ids.begin());
     }
-    for (std::uint32_t i = known->second.first; i < known->second.end; ++i)
-      ids_.push_back(known_ids_[i]);
     return word.size();
   }
 
   const BytePairs& pairs_;
   Ids& ids_;
-  WordMap<Place> known_;
-  Ids known_ids_;
+  std::vector<Known> known_{places};
 };
 
 template <class Stage>

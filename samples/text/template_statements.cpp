@@ -47,7 +47,8 @@ void take_words(std::string_view& text, std::string_view close, Statement& words
     text.remove_prefix(length);
     if (words.size() < 4 || words.back() != "]") continue;
     const auto key = words.end() - 2;
-    if (key[-1] == "[" && key[-2] != "in" && (*key == "'role" || *key == "'content")) {
+    if (key[-1] == "[" && key[-2] != "in" && key->size() > 1 && key->front() == '\'' &&
+        std::all_of(key->begin() + 1, key->end(), is_name_letter)) {
       key[-1] = ".";
       key->erase(0, 1);
       words.pop_back();

@@ -189,6 +189,8 @@ class RulesReader {
     const Json& unknown = setting(model, "unk_token");
     if (!unknown.is_null()) options.unknown = id_of(unknown).value_or(-1);
     rules_.pairs.emplace(ids_, merges, options, file_);
+    expect(unknown.is_null() || options.unknown >= 0 || rules_.pairs->has_every_byte(),
+           "outside the vocabulary, the unk_token", unknown);
   }
 
   void add(const Json& token, std::optional<std::int32_t> id) {
