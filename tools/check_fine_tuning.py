@@ -20,6 +20,7 @@ import torch.nn.functional as F
 from check_pretrained import MIXED, PROGRAMS, check, run
 from huggingface_hub import snapshot_download
 from peft import LoraConfig, PeftModel, get_peft_model
+from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 PROJECT = Path(__file__).resolve().parent.parent
@@ -47,7 +48,8 @@ def agree(claim: str, ours: list[float], theirs: list[float]) -> bool:
 def loss_on_text(model: Any, ids: list[int], context: int) -> float:
     rows = torch.tensor(ids).unfold(0, context + 1, context)
     with torch.no_grad():
-        return float(F.cross_entropy(model(rows[:, :-1]).logits.transpose(1, 2), rows[:, 1:]))
+        logits = model(rows[:, :-1]).logits.double()
+    return float(F.cross_entropy(logits.flatten(0, 1), rows[:, 1:].flatten()))
 
 
 def loss_on_answers(model: Any, tokenizer: Any, conversations: list[Any]) -> torch.Tensor:
@@ -76,7 +78,8 @@ def check_text(folder: str, text: str, scratch: Path) -> bool:
     book, tokens = scratch / "book.txt", scratch / "book.npy"
     book.write_text(text, encoding="utf-8")
     run(PROGRAMS / "tokenize", "--init", folder, "--data", book, "--out", tokens)
-    ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
+    # Not transformers' tokenizer: version 5 leaves out this file's rule for digits.
+    ids = Tokenizer.from_file(f"{folder}/tokenizer.json").encode(text, add_special_tokens=False).ids
     passed = check(f"{len(ids)} ids", np.load(tokens).tolist() == ids)
 
     np.save(tokens, ids[:1025])
