@@ -34,25 +34,34 @@ std::pair<std::string, std::string> find_template(const std::filesystem::path& f
   return {found, folder / "tokenizer_config.json"};
 }
 
-/// Qwen3 finds the user's last turn with a loop of its own, which is known by its words.
-void replace_search_for_last_query(std::vector<Statement>& statements) {
-  for (const char* guard : {"", "message.content is string and"}) {
+/// Qwen3 finds the user's last turn with a loop of its own, which is known by its words. Returns
+/// whether it is the early one, in which a tool's answer need not fill the turn.
+bool replace_search_for_last_query(std::vector<Statement>& statements) {
+  const auto replace = [&](const char* loop, const std::string& is_query) {
     const std::vector<Statement> search = template_statements(
-        std::string("{% set ns = namespace(multi_step_tool=true, last_query_index=messages|length"
-                    " - 1) %}{% for message in messages[::-1] %}"
-                    "{% set index = (messages|length - 1) - loop.index0 %}"
-                    "{% if ns.multi_step_tool and message.role == 'user' and ") +
-            guard +
-            " not(message.content.startswith('<tool_response>') and"
-            " message.content.endswith('</tool_response>')) %}"
-            "{% set ns.multi_step_tool = false %}{% set ns.last_query_index = index %}"
+        std::string("{% set ns = namespace(multi_step_tool=true,"
+                    " last_query_index=messages|length - 1) %}") +
+            loop + "{% if ns.multi_step_tool and message.role == 'user' and " + is_query +
+            " %}{% set ns.multi_step_tool = false %}{% set ns.last_query_index = index %}"
             "{% endif %}{% endfor %}",
         "");
     const auto found = std::ranges::search(statements, search);
-    if (found.empty()) continue;
+    if (found.empty()) return false;
     found.front() = {"set", "ns", "=", "last query"};  // a name that no template can spell
     statements.erase(found.begin() + 1, found.end());
-  }
+    return true;
+  };
+  const char* backwards =
+      "{% for message in messages[::-1] %}{% set index = (messages|length - 1) - loop.index0 %}";
+  const std::string unwrapped =
+      "not(message.content.startswith('<tool_response>') and"
+      " message.content.endswith('</tool_response>'))";
+  if (replace(backwards, unwrapped) ||
+      replace(backwards, "message.content is string and " + unwrapped))
+    return false;
+  return replace(
+      "{% for index in range(ns.last_query_index, -1, -1) %}{% set message = messages[index] %}",
+      "not('<tool_response>' in message.content and '</tool_response>' in message.content)");
 }
 
 /// All that a known template may ask about a message.
@@ -126,12 +135,12 @@ class Recogniser {
   Recogniser(const std::string& text, const std::string& file, const nlohmann::json& config)
       : refusal_(fmt::format("the chat template in {} is neither ChatML nor Llama 3's", file)),
         statements_(template_statements(text, refusal_)),
-        facts_(constant_facts(config)) {
-    replace_search_for_last_query(statements_);
-  }
+        facts_(constant_facts(config)),
+        tool_answers_anywhere_(replace_search_for_last_query(statements_)) {}
 
   ChatFormat format() const {
     ChatFormat format = guess();
+    format.tool_answers_anywhere = tool_answers_anywhere_;
     using enum ChatFormat::Thoughts;
     for (const ChatFormat::Thoughts thoughts : {untouched, only_latest_or_field, only_latest}) {
       format.thoughts = thoughts;
@@ -234,6 +243,7 @@ class Recogniser {
   std::string refusal_;
   std::vector<Statement> statements_;
   TemplateOutline::Facts facts_;
+  bool tool_answers_anywhere_;
 };
 
 }  // namespace

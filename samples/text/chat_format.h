@@ -29,6 +29,9 @@ struct ChatFormat {
   std::string after_end;
   bool trims = false;
   Thoughts thoughts = Thoughts::untouched;
+  /// A user's turn that has `<tool_response>…</tool_response>` is passed over, and not only one
+  /// that has nothing else.
+  bool tool_answers_anywhere = false;
   std::string before_system;   ///< all that precedes the words of a first, system message
   std::string without_system;  ///< all that precedes any other first turn
   std::string ending;

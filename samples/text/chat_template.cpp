@@ -15,12 +15,18 @@ std::string_view after_last(std::string_view text, std::string_view mark) {
   return at == std::string_view::npos ? text : text.substr(at + mark.size());
 }
 
+bool is_tool_answer(const std::string& text, bool anywhere) {
+  constexpr std::string_view start = "<tool_response>";
+  constexpr std::string_view end = "</tool_response>";
+  if (!anywhere) return text.starts_with(start) && text.ends_with(end);
+  return text.find(start) != std::string::npos && text.find(end) != std::string::npos;
+}
+
 /// The number of the user's last message that is not a tool's answer, or else of the last of all.
-std::size_t last_query(const std::vector<Message>& messages) {
+std::size_t last_query(const std::vector<Message>& messages, const ChatFormat& format) {
   for (std::size_t i = messages.size(); i-- > 0;) {
-    const std::string& text = messages[i].content;
     if (messages[i].role == "user" &&
-        !(text.starts_with("<tool_response>") && text.ends_with("</tool_response>")))
+        !is_tool_answer(messages[i].content, format.tool_answers_anywhere))
       return i;
   }
   return messages.size() - 1;
@@ -58,7 +64,7 @@ ChatTemplate::ChatTemplate(const std::filesystem::path& folder, const Tokenizer&
 // The first includes what the template puts before it.
 std::vector<std::string> ChatTemplate::turns(const std::vector<Message>& messages) const {
   using enum ChatFormat::Thoughts;
-  const std::size_t query = last_query(messages);
+  const std::size_t query = last_query(messages, format_);
   std::vector<std::string> turns;
   for (std::size_t i = 0; const Message& message : messages) {
     std::string turn = format_.header(message.role);

@@ -34,7 +34,9 @@ void for_each_line(const std::filesystem::path& file, bool in_folder, const auto
 
 /// Tables that are saved as JSON have null, or an empty value, where a row has none.
 bool has_value(const nlohmann::json& object, const char* key) {
-  return object.contains(key) && !object[key].empty() && object[key] != "";
+  if (!object.contains(key)) return false;
+  const nlohmann::json& value = object[key];
+  return value.is_string() ? !value.get_ref<const std::string&>().empty() : !value.empty();
 }
 
 void append_messages(const nlohmann::json& list, std::vector<Message>& messages,

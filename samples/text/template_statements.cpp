@@ -66,7 +66,8 @@ std::vector<Statement> template_statements(std::string text, const std::string& 
   if (text.ends_with('\n')) text.pop_back();
   std::vector<Statement> statements;
   for (std::string_view rest = text; !rest.empty();) {
-    const bool at_line_start = rest.data() == text.data() || rest.data()[-1] == '\n';
+    const bool at_line_start =
+        rest.size() == text.size() || text[text.size() - rest.size() - 1] == '\n';
     std::string_view plain =
         rest.substr(0, std::min({rest.find("{{"), rest.find("{%"), rest.find("{#")}));
     rest.remove_prefix(plain.size());

@@ -30,7 +30,8 @@ const Json& setting(const Json& object, const char* name) {
 }
 
 bool is_set(const Json& value) {
-  return !(value.is_null() || value == false || value == 0 || value == "");
+  if (value.is_string()) return !value.get_ref<const std::string&>().empty();
+  return !(value.is_null() || value == false || value == 0);
 }
 
 /// The steps of a part of the pipeline. That is nothing, one step, or a Sequence under `list`.

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
+#include <span>
 #include <vector>
 
 namespace samples {
@@ -38,12 +40,21 @@ bool is_left_alone(std::int32_t code) {
 
 int combining_class(std::int32_t code) { return utf8proc_get_property(code)->combining_class; }
 
-/// Appends decomposed letters as NFC, and clears them. utf8proc's own sort is quadratic.
+/// Marks of one class keep their order. utf8proc's own sort is quadratic.
+void sort_marks(std::span<std::int32_t> marks) {
+  if (marks.size() < 2) return;
+  std::map<int, std::vector<std::int32_t>> by_class;
+  for (const std::int32_t mark : marks) by_class[combining_class(mark)].push_back(mark);
+  for (auto next = marks.begin(); const auto& group : by_class)
+    next = std::ranges::copy(group.second, next).out;
+}
+
+/// Appends decomposed letters as NFC, and clears them.
 void compose_into(std::string& text, std::vector<std::int32_t>& codes) {
   if (codes.empty()) return;
   for (auto mark = codes.begin(); mark != codes.end();) {
     const auto end = std::find_if_not(mark, codes.end(), combining_class);
-    if (end - mark > 1) std::ranges::stable_sort(mark, end, {}, combining_class);
+    sort_marks({mark, end});
     mark = end == codes.end() ? end : end + 1;
   }
   codes.push_back(0);  // room for the terminator that utf8proc writes
