@@ -36,11 +36,15 @@ std::optional<std::string> bytes_spelt(const std::string& token) {
   return bytes;
 }
 
+std::size_t hash_of(std::int32_t left, std::int32_t right) {
+  return (static_cast<std::uint64_t>(left) << 24U | right) * 0x9E3779B97F4A7C15U >> 36U;
+}
+
 }  // namespace
 
 BytePairs::BytePairs(const WordMap<std::int32_t>& ids, const std::vector<Merge>& merges,
                      Options options, const std::string& source)
-    : options_(options), rules_(std::bit_ceil(2 * merges.size() + 1)) {
+    : options_(options), rules_(std::bit_ceil(2 * merges.size() + 1)), hashes_(8 * rules_.size()) {
   byte_ids_.fill(-1);
   for (const auto& [token, id] : ids) {
     if (id >= size()) bytes_.resize(id + 1);
@@ -60,6 +64,7 @@ BytePairs::BytePairs(const WordMap<std::int32_t>& ids, const std::vector<Merge>&
   for (std::int32_t priority = 0; const auto& [left, right] : merges) {
     const Rule rule{id_of(left), id_of(right), priority++, id_of(left + right)};
     rules_[slot_of(rule.left, rule.right)] = rule;  // of two equal merges, the later one counts
+    hashes_[hash_of(rule.left, rule.right) & (hashes_.size() - 1)] = true;
     seams_.set(seam_of(rule.left, rule.right));
   }
 }
@@ -67,8 +72,7 @@ BytePairs::BytePairs(const WordMap<std::int32_t>& ids, const std::vector<Merge>&
 bool BytePairs::has_every_byte() const { return std::ranges::min(byte_ids_) >= 0; }
 
 std::size_t BytePairs::slot_of(std::int32_t left, std::int32_t right) const {
-  const std::uint64_t key = static_cast<std::uint64_t>(left) << 24U | right;
-  for (std::size_t slot = key * 0x9E3779B97F4A7C15U >> 36U;; ++slot) {
+  for (std::size_t slot = hash_of(left, right);; ++slot) {
     slot &= rules_.size() - 1;
     const Rule& rule = rules_[slot];
     if (rule.left < 0 || (rule.left == left && rule.right == right)) return slot;
@@ -125,7 +129,9 @@ void BytePairs::merge(std::vector<std::int32_t>& ids, std::size_t first) const {
     Piece& piece = pieces[i];
     piece.rule = nullptr;
     if (piece.next == end) return;
-    const Rule& rule = rules_[slot_of(piece.id, pieces[piece.next].id)];
+    const std::int32_t right = pieces[piece.next].id;
+    if (!hashes_[hash_of(piece.id, right) & (hashes_.size() - 1)]) return;
+    const Rule& rule = rules_[slot_of(piece.id, right)];
     if (rule.left < 0) return;
     piece.rule = &rule;
     queue.push_back(static_cast<std::uint64_t>(rule.priority) << 32U | i);

@@ -56,7 +56,8 @@ class BytePairs {
   std::array<std::int32_t, 256> byte_ids_{};
   WordMap<std::int32_t> whole_words_;  // with ignore_merges
   std::vector<Rule> rules_;            // a hash table, with open addressing
-  std::bitset<1U << 16U> seams_;       // the pairs of bytes that some merge joins
+  std::vector<bool> hashes_;  // that some rule has; most pairs have none, and this fits the cache
+  std::bitset<1U << 16U> seams_;  // the pairs of bytes that some merge joins
 };
 
 }  // namespace samples
