@@ -31,7 +31,7 @@ RandomKey Generator::draw(const Shape& shape, std::optional<bool> per_sample) {
     return {
         derive(counters.seed, for_rank, drawing_rank.value_or(this_rank().rank), counters.draws++),
         0};
-  const auto [step, first_sample, samples, filler] = *batch.position;
+  const auto [step, first_sample, samples, filler, padded] = *batch.position;
   std::uint64_t& count = batch.draws_by_module[module];
   if (earlier && earlier->in_use && earlier->counts.contains(module))
     count = std::max(count, earlier->counts.at(module));
@@ -41,6 +41,7 @@ RandomKey Generator::draw(const Shape& shape, std::optional<bool> per_sample) {
   const bool batch_first = !shape.empty() && shape[0] % samples == 0;
   const bool batch_second = shape.size() > 2 && shape[1] == samples;
   if (!per_sample.value_or(batch_first || batch_second || batch.fetching)) return {key, 0};
+  if (batch_first && padded) return {key, RandomKey::sample_spacing * first_sample, samples};
   if (batch_first) return {key, shape.numel() / samples * first_sample};
   // The elements' places in the global batch are unknown, so each share gets numbers of its own.
   return {first_sample == 0 ? key : derive(key, first_sample), 0};

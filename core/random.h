@@ -17,6 +17,7 @@ struct BatchPosition {
   std::int64_t first_sample = 0;
   std::int64_t samples = 1;
   bool filler = false;  // the share is empty, and its one sample has weight 0
+  bool padded = false;  // the arrays' lengths depend on which samples came together
 };
 
 /// All of a rank's random state. It holds counters only, so a copy replays the same numbers.

@@ -198,6 +198,19 @@ struct CrossEntropyBackward {
   const Array& logits_grad;  // laid out like the logits, which it may overwrite
 };
 
+/// Which random number each score of attention meets.
+struct ScoreNumbers {
+  detail::RandomKey first;
+  std::int64_t sample_stride = 0;
+  std::int64_t head_stride = 0;
+  std::int64_t query_stride = 0;
+
+  SHARDGRAD_INLINE std::int64_t at(std::int64_t sample, std::int64_t head, std::int64_t query,
+                                   std::int64_t key) const {
+    return first.offset + sample * sample_stride + head * head_stride + query * query_stride + key;
+  }
+};
+
 /// All arrays but `stats` are [batch, heads, positions, features], with any strides.
 struct AttentionProblem {
   const Array& query;
@@ -209,9 +222,8 @@ struct AttentionProblem {
   double scale;
   bool causal;
   double dropout;
-  detail::RandomKey random;  // numbered as the elements of the scores
+  ScoreNumbers random;
   bool with_cudnn = false;
-  std::int64_t numbers_skipped = 0;  // after each sample: those of other ranks' heads
 
   /// If the query, key and value are the thirds of one dense array, as after a joint projection,
   /// how many elements apart they start; otherwise 0. Their gradients are then laid out alike.

@@ -108,6 +108,9 @@ void run(const GenerateFlags& flags, sg::dist::ProcessGroup& world) {
     require(!notes.lora, "{} has adapters of its own, so it takes no --adapter", flags.folder);
     notes.lora = hugging_face::read_adapter_config(flags.adapter, config);
   }
+  if (flags.adapter.empty() && exists(folder / "adapter_config.json") && world.rank() == 0)
+    fmt::print(stderr, "warning: {} also holds an adapter, which only --adapter loads\n",
+               flags.folder);
   const std::string source = find_tokenizer(flags, notes, world.rank() == 0);
   const Tokenizer tokenizer = source.empty() ? Tokenizer() : Tokenizer::load(source);
   tokenizer.check_fits(config.vocab);

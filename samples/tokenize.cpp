@@ -33,7 +33,7 @@ void tokenize(const std::string& folder, const std::vector<std::string>& data,
       files.emplace_back(file, file != path);
     }
   }
-  Encoder encoder(tokenizer);
+  TextEncoder encoder(tokenizer);
   NpyWriter writer(out, tokenizer.vocab());
   for (const auto& [file, in_folder] : files) {
     const std::string name = file;

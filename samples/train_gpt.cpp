@@ -1,6 +1,5 @@
 // Trains or fine-tunes GPT-2, Llama or Qwen on text or conversations, under any layout.
 
-#include "hugging_face/config.h"
 #include "hugging_face/peft.h"
 #include "models/saved_decoder.h"
 #include "text/conversations.h"
@@ -67,20 +66,14 @@ void write_weights(const GptSetup& setup, const DistributedDecoder& model) {
   if (failure) std::rethrow_exception(failure);
 }
 
-std::string make_sample(const GptSetup& setup, const DistributedDecoder& model,
-                        std::vector<std::int64_t> ids) {
-  const GptFlags& flags = setup.flags;
-  GenerateOptions options{.tokens = flags.sample,
-                          .context = setup.context,
-                          .vocab = drawable_ids(setup.model, setup.tokenizer),
-                          .seconds = flags.given("--sample") ? 1e9 : 3};
-  if (flags.is_chat()) {
-    options.end_ids = hugging_face::end_ids(flags.init, setup.model);
-    for (const auto id : {setup.tokenizer.end_of_text(), setup.tokenizer.mark("<|im_end|>"),
-                          setup.tokenizer.mark("<|eot_id|>")}) {
-      if (id) options.end_ids.push_back(*id);
-    }
-  }
+std::string make_sample(const GptSetup& setup, const GptData& data,
+                        const DistributedDecoder& model) {
+  const GenerateOptions options{.tokens = setup.flags.sample,
+                                .context = setup.context,
+                                .vocab = drawable_ids(setup.model, setup.tokenizer),
+                                .end_ids = data.end_ids,
+                                .seconds = setup.flags.given("--sample") ? 1e9 : 3};
+  std::vector<std::int64_t> ids = data.opening;
   std::ranges::copy(generate(model, ids, options).ids, std::back_inserter(ids));
   return setup.tokenizer.decode(ids);
 }
@@ -102,6 +95,7 @@ void train(const GptFlags& flags, sg::dist::ProcessGroup& world) {
       .steps = flags.steps,
       .shuffle = !flags.no_shuffle,
       .endless = true,
+      .padded = flags.is_chat(),
       .clip = flags.clip,
       .schedule = sg::optim::warmup_cosine(flags.warmup, flags.steps, flags.min_lr),
       .data_id = data.id};
@@ -117,14 +111,15 @@ void train(const GptFlags& flags, sg::dist::ProcessGroup& world) {
     task.write_weights = [&] { write_weights(setup, model); };
   sg::training::Trainer trainer(model, *optimizer, flags.training, task);
   const Architecture architecture{setup.model.heads};
-  const DecoderNotes notes{setup.model, setup.lora, setup.tokenizer_source()};
+  const DecoderNotes notes{setup.model, setup.lora, setup.tokenizer_source(),
+                           flags.init.empty() ? std::nullopt : fingerprint_of_base(*model)};
   trainer.checkpoints().add("architecture", architecture);
   trainer.checkpoints().add("notes", notes, sg::dist::Spread::replicated);
   if (!trainer.fit()) return;
 
   const bool can_be_read = setup.on_bytes() || !setup.tokenizer.is_bytes();
   if (flags.steps > 0 && flags.sample > 0 && can_be_read && !data.opening.empty())
-    trainer.say("\n" + make_sample(setup, model, data.opening));
+    trainer.say("\n" + make_sample(setup, data, model));
 }
 
 }  // namespace

@@ -91,22 +91,30 @@ struct Settings {
   double scale;
   bool causal;
   double dropout;
-  RandomKey random;
-  std::int64_t numbers_skipped = 0;
-
-  /// Of split heads, each gets the numbers of its place among all of them.
-  void draw_for(Shape scores, const Tensor& query, const Tag* heads) {
-    if (heads == nullptr) {
-      random = numbers_for(scores, query);
-      return;
-    }
-    const std::int64_t per_head = scores[-2] * scores[-1];
-    numbers_skipped = (heads->cut.size() - scores[-3]) * per_head;
-    scores[-3] = heads->cut.size();
-    random = numbers_for(scores, query);
-    random.offset += heads->cut.first_of(heads->group->rank()) * per_head;
-  }
+  kernels::ScoreNumbers random;
 };
+
+/// Of split heads, each gets the numbers of its place among all of them.
+kernels::ScoreNumbers numbers_for_scores(Shape scores, const Tensor& query, const Tag* heads) {
+  if (heads != nullptr) scores[-3] = heads->cut.size();
+  kernels::ScoreNumbers numbers{.first = numbers_for(scores, query),
+                                .head_stride = scores[-2] * scores[-1],
+                                .query_stride = scores[-1]};
+  numbers.sample_stride = (scores.size() > 2 ? scores[-3] : 1) * numbers.head_stride;
+  if (const std::int64_t samples = numbers.first.padded_samples; samples > 0) {
+    const bool has_heads = scores.size() == 4;
+    check(scores[0] == samples && (has_heads || scores.size() == 3),
+          "{}: dropout on padded samples needs scores of [{}, heads, queries, keys], got {}", name,
+          samples, scores);
+    // Strides that no padding changes. Without heads, the kernel takes the samples for them.
+    numbers.query_stride = 1 << 18;
+    numbers.head_stride = has_heads ? std::int64_t{1} << 36 : RandomKey::sample_spacing;
+    numbers.sample_stride = RandomKey::sample_spacing;
+  }
+  if (heads != nullptr)
+    numbers.first.offset += heads->cut.first_of(heads->group->rank()) * numbers.head_stride;
+  return numbers;
+}
 
 Tensor fused(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& mask,
              Settings settings, AttentionPath asked) {
@@ -115,18 +123,9 @@ Tensor fused(const Tensor& query, const Tensor& key, const Tensor& value, const 
   const Array out = allocate_by_position({rows[0], rows[1], rows[2], value.size(3)}, query.dtype(),
                                          query.device());
   const Array stats({rows[0], rows[1], rows[2], 2}, compute_type(query.dtype()), query.device());
-  kernels::AttentionProblem forward{array_of(query),
-                                    array_of(key),
-                                    array_of(value),
-                                    optional_array(mask),
-                                    out,
-                                    stats,
-                                    settings.scale,
-                                    settings.causal,
-                                    settings.dropout,
-                                    settings.random,
-                                    false,
-                                    settings.numbers_skipped};
+  kernels::AttentionProblem forward{
+      array_of(query), array_of(key),  array_of(value), optional_array(mask), out,
+      stats,           settings.scale, settings.causal, settings.dropout,     settings.random};
   const bool with_cudnn =
       choose_path(asked, [&] { return cudnn_objection(forward); }) == AttentionPath::cudnn;
   forward.with_cudnn = with_cudnn;
@@ -137,9 +136,8 @@ Tensor fused(const Tensor& query, const Tensor& key, const Tensor& value, const 
       return optional_array(back.saved(index));
     };
     const kernels::AttentionProblem problem{
-        saved(0),         saved(1),        saved(2),       saved(3),
-        saved(4),         saved(5),        settings.scale, settings.causal,
-        settings.dropout, settings.random, with_cudnn,     settings.numbers_skipped};
+        saved(0),       saved(1),        saved(2),         saved(3),        saved(4),  saved(5),
+        settings.scale, settings.causal, settings.dropout, settings.random, with_cudnn};
     std::array<Array, 3> grads = allocate_gradients(problem);
     kernels::launch(saved(0).device(), kernels::AttentionBackward{problem, array_of(back.grad()),
                                                                   grads[0], grads[1], grads[2]});
@@ -190,7 +188,7 @@ Tensor attend(const Tensor& query, const Tensor& key, const Tensor& value,
   Settings settings{
       options.scale.value_or(1 / std::sqrt(std::max<std::int64_t>(query.size(-1), 1))),
       options.is_causal, options.dropout_p};
-  if (options.dropout_p > 0) settings.draw_for(scores, query, heads);
+  if (options.dropout_p > 0) settings.random = numbers_for_scores(scores, query, heads);
   Tensor out =
       fused(four_dimensional(query.to(dtype), batch), four_dimensional(key.to(dtype), key_batch),
             four_dimensional(value.to(dtype), key_batch), mask, settings, options.path);

@@ -17,8 +17,12 @@ namespace {
 Tensor draw(Distribution distribution, double a, double b, const Shape& shape,
             TensorOptions options, const Tensor& meets = {}) {
   Tensor result = empty(shape, options);
-  kernels::launch(options.device,
-                  kernels::Random{distribution, a, b, numbers_for(shape, meets), array_of(result)});
+  RandomKey numbers = numbers_for(shape, meets);
+  const std::int64_t runs = std::max<std::int64_t>(numbers.padded_samples, 1);
+  const Array rows = array_of(result).view({runs, shape.numel() / runs});
+  for (std::int64_t run = 0; run < runs; ++run, numbers.offset += RandomKey::sample_spacing)
+    kernels::launch(options.device,
+                    kernels::Random{distribution, a, b, numbers, rows.select(0, run)});
   impl_of(result).source = Source::drawn;
   return result;
 }

@@ -128,6 +128,7 @@ class Epoch {
     const std::int64_t pass = *loader_->pass;
     batch.step_ = derive_key(pass == 0 ? key_ : derive_key(~key_, pass), requested_);
     batch.first_sample_ = share.or_filler().first;
+    batch.padded_ = options.padded;
     // A dataset that augments its samples draws by their positions too, apart from the model.
     Generator generator;
     generator.counters = Generator::current().counters;
@@ -215,12 +216,14 @@ Batch Batch::with_each(const std::function<Tensor(const Tensor&)>& change) const
 
 void Batch::enter() const {
   detail::Generator::current().enter_batch(
-      detail::BatchPosition{step_, first_sample_, inputs.size(0), samples == 0});
+      detail::BatchPosition{step_, first_sample_, inputs.size(0), samples == 0, padded_});
 }
 
 DataLoader::DataLoader(Dataset dataset, const ProcessGroup& group, DataLoaderOptions options) {
   check(options.global_batch > 0, "DataLoader: global_batch must be positive, got {}",
         options.global_batch);
+  check(!options.padded || options.global_batch <= 1 << 16,
+        "DataLoader: a padded batch can have at most 65536 samples, got {}", options.global_batch);
   check(!options.endless || dataset.size() > 0,
         "DataLoader: an endless loader needs at least one sample");
   check(options.num_workers >= 0 && options.num_workers <= 1024 && options.prefetch_factor > 0,

@@ -68,6 +68,7 @@ class Batch {
   std::vector<Tensor> others_;
   std::uint64_t step_ = 0;
   std::int64_t first_sample_ = 0;  // within the global batch
+  bool padded_ = false;
 };
 
 struct DataLoaderOptions {
@@ -91,6 +92,9 @@ struct DataLoaderOptions {
   /// One for each sample. Samples are then drawn with replacement, each with a chance in proportion
   /// to its weight. An epoch still has as many draws as the dataset has samples.
   std::vector<double> sample_weights;
+  /// Say so if samples are padded at the end of dimension 1, to a length that depends on which of
+  /// them come together. A position's dropout then does not depend on that length.
+  bool padded = false;
 };
 
 /// Divides global batches among the ranks. Which samples make up a step, and the random numbers

@@ -35,6 +35,7 @@ dist::DataLoaderOptions loading(const Settings& settings, const Task& task) {
   dist::DataLoaderOptions options = loading(settings);
   options.shuffle = task.shuffle;
   options.endless = task.endless && task.data.size() > 0;
+  options.padded = task.padded;
   options.sample_weights = task.sample_weights;
   return options;
 }

@@ -49,6 +49,7 @@ struct Task {
   bool shuffle = true;
   bool endless = false;
   std::vector<double> sample_weights;
+  bool padded = false;
 
   /// The limit of the global gradient norm; 0 for none.
   double clip = 0;

@@ -234,9 +234,8 @@ class Tiles {
     std::array<float, tile_keys> draws;
     std::fill_n(dropout_.get(), count * lanes, 0);
     for (std::int64_t q = 0; q < rows_; ++q) {
-      const std::int64_t element =
-          (number_of_first_query() + q) * keys_ + first + batch_ * problem_.numbers_skipped;
-      draw_uniform({problem_.random.key, problem_.random.offset + element}, count, draws.data());
+      const std::int64_t number = problem_.random.at(batch_, head_, first_query_ + q, first);
+      draw_uniform({problem_.random.first.key, number}, count, draws.data());
       for (std::int64_t key = 0; key < count; ++key)
         dropout_[key * lanes + q] = draws[key] < keep ? boost : 0;
     }

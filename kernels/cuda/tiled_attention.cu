@@ -119,8 +119,7 @@ struct Problem {
   bool drops;
   float keep;
   T boost;
-  detail::RandomKey random;
-  std::int64_t numbers_skipped;
+  ScoreNumbers random;
 
   explicit Problem(const AttentionProblem& problem)
       : query(problem.query),
@@ -135,8 +134,7 @@ struct Problem {
         drops(problem.dropout > 0),
         keep(static_cast<float>(1 - problem.dropout)),
         boost(static_cast<T>(1 / (1 - problem.dropout))),
-        random(problem.random),
-        numbers_skipped(problem.numbers_skipped) {}
+        random(problem.random) {}
 
   __device__ __forceinline__ std::int64_t number_of(int batch, int head, int position) const {
     return (std::int64_t{batch} * query.heads + head) * query.positions + position;
@@ -174,10 +172,9 @@ struct Problem {
     detail::RandomBlock block{};
 #pragma unroll 1
     for (int bit = 0; bit < span * span; ++bit) {
-      const std::int64_t row = number_of(where.batch, where.head, where.first_query + bit / span);
-      const std::uint64_t number = random.offset + where.batch * numbers_skipped +
-                                   row * key.positions + where.first_key + bit % span;
-      if (bit % span == 0 || number % 4 == 0) block = detail::philox(random.key, number / 4);
+      const std::uint64_t number = random.at(
+          where.batch, where.head, where.first_query + bit / span, where.first_key + bit % span);
+      if (bit % span == 0 || number % 4 == 0) block = detail::philox(random.first.key, number / 4);
       std::uint32_t word = 0;
       unrolled<4>([&](unsigned i) { word = number % 4 == i ? block.word[i] : word; });
       bits |= (detail::unit_interval(word) < keep ? 1U : 0U) << bit;

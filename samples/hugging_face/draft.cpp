@@ -26,7 +26,13 @@ static void write_and_move_in(const fs::path& staging, const Draft& draft,
   prepare_folder(staging);
   std::map<std::string, sg::SafetensorsType> types;
   for (const auto& [name, tensor] : draft.tensors) types[name] = {tensor.shape, draft.dtype};
-  sg::stream_safetensors(staging / draft.tensor_file, types, gather, {{"format", "pt"}});
+  const auto converted = [&](const std::string& name) {
+    sg::Tensor values = gather(name).to(draft.dtype);
+    require(draft.dtype != sg::float16 || all(isfinite(values)).item<bool>(),
+            "{} has values that are too large for fp16; export it as bf16 or fp32", name);
+    return values;
+  };
+  sg::stream_safetensors(staging / draft.tensor_file, types, converted, {{"format", "pt"}});
   draft.write_others(staging);
 
   const fs::path folder = staging.parent_path();

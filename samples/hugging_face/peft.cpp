@@ -119,6 +119,7 @@ std::vector<std::string> lora_targets(const DecoderConfig& config,
 
 sg::nn::LoraOptions parse_adapter_config(const SettingsFile& file, const DecoderConfig& config) {
   refuse_variants(file);
+  const Json names = file.get("target_modules");
   const auto is_target = matcher(file, "target_modules");
   const auto is_excluded = matcher(file, "exclude_modules");
   const std::vector<std::int64_t> blocks = file.ids("layers_to_transform");
@@ -130,11 +131,12 @@ sg::nn::LoraOptions parse_adapter_config(const SettingsFile& file, const Decoder
       .alpha = file.number("lora_alpha", 8),
       .dropout = file.number("lora_dropout", 0),
       .targets = projections_where(config, [&](const std::string& path, std::int64_t block) {
+        const bool is_spelt_out = std::count(names.begin(), names.end(), path) > 0;
         return is_target(path) && !is_excluded(path) &&
-               (blocks.empty() || std::ranges::count(blocks, block) > 0);
+               (blocks.empty() || is_spelt_out || std::ranges::count(blocks, block) > 0);
       })};
   require(!lora.targets.empty(), "{}: target_modules {} names no projection of this {} model",
-          file.name(), file.get("target_modules").dump(), config.family);
+          file.name(), names.dump(), config.family);
   // That variant's scale is alpha / sqrt(rank).
   if (file.flag("use_rslora")) *lora.alpha *= std::sqrt(lora.rank);
   return lora;
@@ -171,9 +173,14 @@ std::string adapter_config_text(const sg::nn::LoraOptions& lora, const DecoderCo
 
 void load_adapter(const std::filesystem::path& folder, const Decoder& model) {
   StoredTensors stored(folder, "adapter_model", peft_prefix, "adapter_config.json");
-  for_each_adapter_tensor(
-      model, [&](const std::string& name, const sg::Tensor& tensor) { stored.load(name, tensor); });
-  stored.expect_all_taken();
+  try {
+    for_each_adapter_tensor(model, [&](const std::string& name, const sg::Tensor& tensor) {
+      stored.load(name, tensor);
+    });
+    stored.expect_all_taken();
+  } catch (const sg::Error& error) {
+    throw sg::Error(fmt::format("the adapter does not fit this model: {}", error.what()));
+  }
 }
 
 void save_adapter(const std::filesystem::path& folder, const Decoder& model,

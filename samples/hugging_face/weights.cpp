@@ -31,8 +31,19 @@ sg::nn::NamedTensors without_adapters(const Decoder& model) {
   return weights;
 }
 
-/// Beside the tokenizer's own. SentencePiece's file is of use to others, though not to us.
-constexpr std::array companion_files{"generation_config.json", "tokenizer.model"};
+/// SentencePiece's file is of use to others, though not to us.
+std::vector<std::string> tokenizer_files() {
+  std::vector<std::string> names(Tokenizer::file_names.begin(), Tokenizer::file_names.end());
+  names.emplace_back("tokenizer.model");
+  return names;
+}
+
+/// What an export copies.
+std::vector<std::string> companion_files() {
+  std::vector<std::string> names = tokenizer_files();
+  names.emplace_back("generation_config.json");
+  return names;
+}
 
 }  // namespace
 
@@ -40,8 +51,7 @@ bool is_model_file(const fs::path& folder, const fs::path& file) {
   const std::string name = file.filename();
   const bool has_such_a_name = name.find(".safetensors") != std::string::npos ||
                                name == "config.json" || name == "adapter_config.json" ||
-                               std::ranges::count(companion_files, name) > 0 ||
-                               std::ranges::count(Tokenizer::file_names, name) > 0;
+                               std::ranges::count(companion_files(), name) > 0;
   return has_such_a_name &&
          weakly_canonical(absolute(folder) / name) == weakly_canonical(absolute(file));
 }
@@ -106,18 +116,15 @@ void Export::write(const Decoder& model, const sg::dist::ProcessGroup& world) co
           return transposed ? whole.transpose(0, 1) : whole;
         }};
   }
-  if (!tokenizer_from.empty())
-    draft.outdated.assign(Tokenizer::file_names.begin(), Tokenizer::file_names.end());
+  if (!tokenizer_from.empty()) draft.outdated = tokenizer_files();
   draft.write_others = [&](const fs::path& staging) {
     sg::write_file_atomically(staging / "config.json", config_text(config, dtype, end_of_text));
     if (tokenizer_from.empty()) return;
-    for (const char* name : Tokenizer::file_names) {
-      if (exists(tokenizer_from / name))
-        sg::write_file_atomically(staging / name, read_text(tokenizer_from / name));
-    }
-    for (const char* name : companion_files) {
-      if (exists(tokenizer_from / name))
-        sg::write_file_atomically(staging / name, read_file(tokenizer_from / name));
+    for (const std::string& name : companion_files()) {
+      const fs::path file = tokenizer_from / name;
+      if (exists(file))
+        sg::write_file_atomically(staging / name,
+                                  name.ends_with(".model") ? read_file(file) : read_text(file));
     }
   };
   publish(folder, draft, world);

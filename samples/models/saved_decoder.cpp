@@ -69,11 +69,19 @@ std::string describe_positions(const sg::nn::RotaryOptions& rotary) {
 
 }  // namespace
 
+std::optional<double> fingerprint_of_base(const Decoder& model) {
+  const std::vector<sg::nn::Adapter> adapters = sg::nn::adapters_of(model);
+  if (adapters.empty()) return std::nullopt;
+  const sg::Tensor weight = adapters.back().weight.full_tensor().to(sg::cpu);
+  return sg::abs(weight).to(sg::float64).sum().item();
+}
+
 sg::StateDict DecoderNotes::state_dict() const {
   sg::StateDict state{{"norm_eps", sg::tensor(config.norm_eps, {.dtype = sg::float64})},
                       {"tokenizer", as_letters(tokenizer)},
                       {"config", as_letters(hugging_face::config_text(config))}};
   if (lora) state["adapter_config"] = as_letters(hugging_face::adapter_config_text(*lora, config));
+  if (base) state["base"] = sg::tensor(*base, {.dtype = sg::float64});
   return state;
 }
 
@@ -82,6 +90,10 @@ void DecoderNotes::load_state_dict(const sg::StateDict& state) const {
   const std::string positions = describe_positions(saved.config.rotary);
   require(positions == describe_positions(config.rotary), "its model has {}, not {}", positions,
           describe_positions(config.rotary));
+  if (base && state.contains("base")) {
+    require(std::abs(state.at("base").item() - *base) <= 1e-10 * *base,
+            "its adapters were trained on other weights than those of --init");
+  }
   if (saved.lora && lora) {
     require(saved.lora->alpha == lora->alpha, "its adapters have --lora-alpha {}, not {}",
             saved.lora->alpha.value_or(0), lora->alpha.value_or(0));

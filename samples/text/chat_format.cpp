@@ -208,7 +208,9 @@ class Recogniser {
             "{}: it writes a user's turn in another way", refusal_);
     require(!TemplateOutline::has_blanks(format.before_system + format.without_system) &&
                 format.before_system.find(format.header("system")) != std::string::npos,
-            "{}: it starts in another way, or with a token that is not set", refusal_);
+            "{}: it writes the system's or the first message in another way, or with a token that "
+            "is not set",
+            refusal_);
     require(!TemplateOutline::has_blanks(format.prompt + format.ending) &&
                 (format.ending.empty() || format.ending == format.header("assistant")) &&
                 (format.prompt.empty() || format.prompt.starts_with(format.header("assistant"))),

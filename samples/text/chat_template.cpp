@@ -93,7 +93,7 @@ std::vector<std::int32_t> ChatTemplate::prompt(const std::string& user_text) con
 
 // A turn starts with an added token, so it can be encoded apart from what comes before.
 MarkedIds ChatTemplate::encode(const std::vector<Message>& messages, std::size_t first_learned,
-                               Encoder& encoder, const std::string& source) const {
+                               TextEncoder& encoder, const std::string& source) const {
   MarkedIds marked;
   const auto append = [&](std::string_view text) {
     const std::vector<std::int32_t> ids = encoder.encode(text, source);

@@ -31,7 +31,7 @@ class ChatTemplate {
   /// Learned are the assistant's words and their end mark, from message `first_learned` on.
   /// `encoder` is one of the same tokenizer.
   MarkedIds encode(const std::vector<Message>& messages, std::size_t first_learned,
-                   Encoder& encoder, const std::string& source) const;
+                   TextEncoder& encoder, const std::string& source) const;
 
  private:
   std::vector<std::string> turns(const std::vector<Message>& messages) const;

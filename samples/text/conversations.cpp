@@ -51,6 +51,8 @@ void append_messages(const nlohmann::json& list, std::vector<Message>& messages,
             role.dump());
     for (const char* key : {"tool_calls", "function_call"})
       require(!has_value(item, key), "{} has {}, and tools are not supported", name, key);
+    require(!has_value(item, "weight") || item["weight"] == 1,
+            "{} has a weight, which is not supported", name);
     require(item.contains("content") && item["content"].is_string(),
             R"({} has no "content" that is a string)", name);
     messages.push_back({role, item["content"]});
@@ -66,7 +68,7 @@ class LineEncoder {
       : tokenizer_(tokenizer), folder_(std::move(folder)), encoder_(tokenizer) {}
 
   MarkedIds encode(const nlohmann::json& line, const std::string& where) {
-    for (const char* key : {"tools", "chat_template_kwargs"})
+    for (const char* key : {"tools", "chat_template_kwargs", "system"})
       require(!has_value(line, key), "{} has {}, which is not supported", where, key);
     std::vector<Message> messages;
     if (has_value(line, "messages")) {
@@ -120,12 +122,13 @@ class LineEncoder {
     const std::vector<std::int32_t> alone = encode_text(prompt, where);
     marked.learned.resize(std::ranges::mismatch(alone, marked.ids).in1 - alone.begin());
     marked.learned.resize(marked.ids.size(), true);
+    require(marked.ids.size() > 1, "{} has nothing to learn", where);
     return marked;
   }
 
   Tokenizer tokenizer_;
   std::filesystem::path folder_;
-  Encoder encoder_;
+  TextEncoder encoder_;
   std::optional<ChatTemplate> template_;
 };
 
@@ -156,6 +159,8 @@ void Conversations::add(const MarkedIds& marked, std::int64_t context) {
     if (marked.learned[i + 1]) sample.targets[i] = marked.ids[i + 1];
   }
   if (std::ssize(marked.ids) > context + 1) ++cut_;
+  const auto end = std::find(marked.learned.rbegin(), marked.learned.rend(), true);
+  if (end != marked.learned.rend()) end_ids_.insert(marked.ids[marked.learned.rend() - end - 1]);
   if (std::ranges::max(sample.targets) == ignored) ++without_targets_;
   for (const std::vector<std::int32_t>* ids : {&sample.inputs, &sample.targets}) {
     largest_id_ = std::max(largest_id_, std::ranges::max(*ids));

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "text/chat_template.h"
 #include "training/require.h"
 
@@ -22,6 +24,8 @@ class Conversations {
   std::int64_t without_targets() const { return without_targets_; }
   std::uint32_t checksum() const { return checksum_; }
   std::int32_t largest_id() const { return largest_id_; }
+  /// The last ids of the answers.
+  const std::set<std::int32_t>& end_ids() const { return end_ids_; }
 
   /// Inputs and their successors as int64, padded on the right to the longest that is fetched.
   sg::dist::Dataset samples(std::int64_t first, std::int64_t end) const;
@@ -39,6 +43,7 @@ class Conversations {
   std::int64_t without_targets_ = 0;
   std::uint32_t checksum_ = 0;
   std::int32_t largest_id_ = 0;
+  std::set<std::int32_t> end_ids_;
 };
 
 /// Drops the positions after the last one that has a target in any row, but keeps at least one.

@@ -30,7 +30,7 @@ sg::Tensor text_bytes(const fs::path& file, bool in_folder) {
   return sg::from_data(bytes);
 }
 
-sg::Tensor text_ids(const fs::path& file, bool in_folder, Encoder& encoder) {
+sg::Tensor text_ids(const fs::path& file, bool in_folder, TextEncoder& encoder) {
   std::vector<std::int32_t> ids;
   for_each_text_part(file, in_folder, [&](std::string_view part, bool last) {
     const std::vector<std::int32_t> more = encoder.encode(part, file, last);
@@ -96,7 +96,7 @@ Corpus::Corpus(const std::vector<std::string>& paths, const std::string& format,
   if (format == "uint16") plain = {.width = 2};
   if (format == "int32" || (is_text && !tokenizer.is_bytes()))
     plain = {.width = 4, .is_signed = true};
-  Encoder encoder(tokenizer);
+  TextEncoder encoder(tokenizer);
   for (const std::string& path : paths) {
     const std::int64_t before = size();
     for (const fs::path& name : data_files(path)) {

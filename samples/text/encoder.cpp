@@ -191,7 +191,7 @@ void put_in_front(std::vector<std::unique_ptr<EncoderStage>>& stages, auto&... a
 
 }  // namespace
 
-Encoder::Encoder(Tokenizer tokenizer) : tokenizer_(std::move(tokenizer)) {
+TextEncoder::TextEncoder(Tokenizer tokenizer) : tokenizer_(std::move(tokenizer)) {
   if (tokenizer_.is_bytes()) return;
   const TokenizerRules& rules = *tokenizer_.rules_;
   stages_.push_back(std::make_unique<WordStage>(*rules.pairs, ids_));
@@ -206,9 +206,9 @@ Encoder::Encoder(Tokenizer tokenizer) : tokenizer_(std::move(tokenizer)) {
   put_in_front<Utf8Stage>(stages_, source_);
 }
 
-Encoder::~Encoder() = default;
+TextEncoder::~TextEncoder() = default;
 
-Ids Encoder::encode(std::string_view part, const std::string& source, bool ends) {
+Ids TextEncoder::encode(std::string_view part, const std::string& source, bool ends) {
   source_ = source;
   if (tokenizer_.is_bytes()) {
     for (const unsigned char byte : part) ids_.push_back(byte);

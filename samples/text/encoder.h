@@ -13,12 +13,12 @@ class EncoderStage;
 
 /// Encodes one text after another, for one thread. A text may come in parts that are cut anywhere,
 /// and gets the same ids. Memory grows with the longest word, and not with the text.
-class Encoder {
+class TextEncoder {
  public:
-  explicit Encoder(Tokenizer tokenizer);
-  Encoder(const Encoder&) = delete;
-  Encoder& operator=(const Encoder&) = delete;
-  ~Encoder();
+  explicit TextEncoder(Tokenizer tokenizer);
+  TextEncoder(const TextEncoder&) = delete;
+  TextEncoder& operator=(const TextEncoder&) = delete;
+  ~TextEncoder();
 
   /// Returns the ids that are certain so far, and all the rest if the text `ends` with this part.
   /// `source` names the text in errors, after which the encoder is of no more use.

@@ -1,5 +1,6 @@
 #include "text/gpt_data.h"
 
+#include "hugging_face/config.h"
 #include "text/conversations.h"
 #include "text/corpus.h"
 
@@ -41,6 +42,18 @@ GptData read_tokens(const GptSetup& setup, bool survey) {
   return data;
 }
 
+void warn_of_unknown_ends(const GptSetup& setup, const std::vector<std::int64_t>& learned) {
+  const std::vector<std::int64_t> known = hugging_face::end_ids(setup.flags.init, setup.model);
+  for (const std::int64_t id : learned) {
+    if (!known.empty() && std::ranges::count(known, id) == 0)
+      fmt::print(
+          stderr,
+          "warning: answers end in {}, but the model's eos_token_id lacks its id {}; add that "
+          "to generation_config.json, or generating may not stop\n",
+          setup.tokenizer.decode({id}), id);
+  }
+}
+
 GptData read_conversations(const GptSetup& setup, bool survey) {
   const GptFlags& flags = setup.flags;
   const Conversations all(flags.data, setup.tokenizer, flags.init, setup.context);
@@ -58,7 +71,9 @@ GptData read_conversations(const GptSetup& setup, bool survey) {
   require(all.without_targets() < all.size(),
           "--context {} cuts every conversation before its answer, so there is nothing to learn",
           setup.context);
+  if (!setup.tokenizer.is_bytes()) data.end_ids.assign(all.end_ids().begin(), all.end_ids().end());
   if (survey) {
+    warn_of_unknown_ends(setup, data.end_ids);
     fmt::print("{} conversations, {} cut to --context {}\n", all.size(), all.cut(), setup.context);
     if (all.without_targets() > 0)
       fmt::print(stderr, "warning: --context {} cuts {} conversations before their answers\n",

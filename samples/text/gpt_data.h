@@ -17,8 +17,9 @@ struct GptData {
   sg::dist::Dataset validation;
   /// A `Task::data_id`, after a survey.
   std::string id;
-  /// The prompt of the sample that is shown at the end.
+  /// The prompt of the sample that is shown at the end, and the ids that end it.
   std::vector<std::int64_t> opening;
+  std::vector<std::int64_t> end_ids;
 };
 
 }  // namespace samples

@@ -141,6 +141,15 @@ void GptSetup::check_outputs() const {
   require(!is_same_folder(flags.export_to, flags.export_adapter),
           "--export and --export-adapter need a folder each: transformers would add the adapter to "
           "weights that already include it");
+  if (!flags.export_adapter.empty()) {
+    require(!exists(fs::path(flags.export_adapter) / "config.json"),
+            "{} holds a model, which transformers would no longer load without the adapter; give "
+            "--export-adapter another folder",
+            flags.export_adapter);
+    require(!is_same_folder(flags.init, flags.export_to),
+            "--export would replace the model that the exported adapter needs; export to another "
+            "folder");
+  }
   if (!flags.export_to.empty()) model_export().prepare(model, on_bytes());
   if (!flags.export_adapter.empty()) hugging_face::prepare_folder(flags.export_adapter);
 }

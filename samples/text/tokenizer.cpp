@@ -54,13 +54,13 @@ std::optional<std::int32_t> Tokenizer::mark(const std::string& text) const {
 
 void Tokenizer::check_fits(std::int64_t model_vocab) const {
   require(is_bytes() || model_vocab >= vocab(),
-          "the tokenizer has {} ids, but the model of {} only {}", vocab(), folder_.string(),
+          "the tokenizer has {} ids in {}, but the model only {}", vocab(), folder_.string(),
           model_vocab);
 }
 
 std::vector<std::int32_t> Tokenizer::encode(const std::string& text,
                                             const std::string& source) const {
-  return Encoder(*this).encode(text, source);
+  return TextEncoder(*this).encode(text, source);
 }
 
 std::string Tokenizer::bytes_of(std::int64_t id) const {
@@ -84,14 +84,6 @@ std::string Tokenizer::decode(const std::vector<std::int64_t>& ids) const {
   // The JSON writer replaces what is not UTF-8.
   return Json::parse(Json(text).dump(-1, ' ', false, Json::error_handler_t::replace))
       .get<std::string>();
-}
-
-void Tokenizer::copy_files(const fs::path& folder) const {
-  if (is_bytes()) return;
-  for (const char* name : file_names) {
-    if (fs::exists(folder_ / name))
-      sg::write_file_atomically(folder / name, read_text(folder_ / name));
-  }
 }
 
 }  // namespace samples

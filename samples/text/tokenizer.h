@@ -41,18 +41,16 @@ class Tokenizer {
   std::optional<std::int32_t> mark(const std::string& text) const;
   /// Throws if it has more ids than a model. Bytes need only be those that occur.
   void check_fits(std::int64_t model_vocab) const;
-  /// Adds no ids of its own. `source` names the text in errors. For many texts, an `Encoder` is
+  /// Adds no ids of its own. `source` names the text in errors. For many texts, a `TextEncoder` is
   /// quicker.
   std::vector<std::int32_t> encode(const std::string& text, const std::string& source) const;
   /// "?" for an id that it lacks.
   std::string bytes_of(std::int64_t id) const;
   /// Safe to print: valid UTF-8 without control characters.
   std::string decode(const std::vector<std::int64_t>& ids) const;
-  /// Puts the files that it came from into another folder.
-  void copy_files(const std::filesystem::path& folder) const;
 
  private:
-  friend class Encoder;
+  friend class TextEncoder;
 
   std::shared_ptr<const TokenizerRules> rules_;
   std::filesystem::path folder_;

@@ -44,6 +44,34 @@ std::size_t distinct_rows(const Numbers& numbers, std::int64_t length) {
   return rows.size();
 }
 
+TEST(RandomNumbers, OfAPaddedSampleDoNotDependOnItsPadding) {
+  // The first 3 positions of each sample, from microbatches that are cut to different lengths.
+  const auto dropped = [](std::int64_t parts) {
+    std::vector<Numbers> found;
+    on_ranks(1, [&](ProcessGroup& world) {
+      sg::manual_seed(1);
+      for (const auto& batch :
+           dist::DataLoader(ones(), world, {.global_batch = 6, .padded = true})) {
+        for (std::int64_t part = 0; part < parts; ++part) {
+          const Tensor x =
+              sg::dropout(batch.microbatch(part, parts).inputs.slice(1, 0, 5 - part), 0.5);
+          const Tensor heads = x.view({x.size(0), -1, 4, 16}).transpose(1, 2);
+          const sg::AttentionOptions options{.dropout_p = 0.5, .is_causal = true};
+          const Tensor mixed = sg::scaled_dot_product_attention(heads, heads, heads, options)
+                                   .transpose(1, 2)
+                                   .flatten(2);
+          found.push_back(sg::scaled_dot_product_attention(mixed, mixed, mixed, options)
+                              .slice(1, 0, 3)
+                              .to_vector<float>());
+        }
+      }
+    });
+    return joined(found);
+  };
+  EXPECT_TRUE(close(sg::from_data(dropped(3)), sg::from_data(dropped(1))));
+  EXPECT_GE(distinct_rows(dropped(1), 3 * 64), 5);
+}
+
 TEST(RandomNumbers, DifferForEverySampleWhereverTheBatchDimensionIs) {
   const std::vector<std::function<Tensor(const Tensor&)>> time_first{
       [](const Tensor& x) { return sg::dropout(x.transpose(0, 1), 0.5); },

@@ -18,6 +18,25 @@ TEST(ChatWithLora, FollowsPeftOnEveryLayout) {
   }
 }
 
+TEST(ChatWithLora, HasOneResultUnderDropoutWhateverThePadding) {
+  const Words command =
+      chat_run_with_adapter() + words_of("--dropout 0.2 --lora-dropout 0.2 --steps 4");
+  const std::vector<json> alone = train(command);
+  for (const char* layout : {"--accumulate 3 --recompute", "--strategy dp --ranks 2",
+                             "--ranks 8 --tp 2 --pp 2 --strategy fsdp"})
+    expect_same_run(train(command + words_of(layout)), alone, 1e-4);
+}
+
+TEST(ChatWithLora, AnExportKeepsTheTemplateAndAnUnknownEndIsWarnedOf) {
+  const ChangedCopy model("families/qwen2", "config.json", {{"eos_token_id", 256}});
+  const TemporaryFolder folder;
+  EXPECT_THAT(
+      run(chat_run() + Words{"--init", model.path(), "--steps", "0", "--export", folder.path()})
+          .err,
+      HasSubstr("answers end in <|im_end|>"));
+  EXPECT_EQ(read_file(folder / "chat_template.jinja"), read_file(model / "chat_template.jinja"));
+}
+
 TEST(ChatWithLora, SaysWhatItCutAndWhatItCannotLearnFrom) {
   EXPECT_THAT(run(chat_run() + words_of("--steps 1")).out,
               HasSubstr("20 conversations, " + transformers()["chat"]["cut"].dump() + " cut"));
@@ -76,6 +95,12 @@ TEST(Adapter, ANewOneStartsAtTheBaseModelAndItsCheckpointKeepsItsScale) {
             generated(fixture("families/llama"), {"--adapter", folder / "adapter"})["ids"]);
   expect_one_error(command + Words{"--resume", folder / "run", "--lora-alpha", "9"},
                    "--lora-alpha 4, not 9");
+  train(command + Words{"--save", folder / "other run", "--export", folder / "merged"});
+  expect_one_error(command + Words{"--resume", folder / "run", "--init", folder / "merged"},
+                   "trained on other weights");
+  expect_one_error(command + Words{"--export-adapter", folder / "merged"}, "holds a model");
+  expect_one_error(command + Words{"--init", folder / "merged", "--export", folder / "merged"},
+                   "that the exported adapter needs");
 }
 
 TEST(Adapter, WhatIsNotImplementedIsRefusedByName) {

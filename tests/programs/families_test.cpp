@@ -115,6 +115,18 @@ TEST(ModelConfig, ResumingWithOtherRotaryPositionsIsRefused) {
   expect_one_error(with_config(other) + Words{"--resume", folder.path()}, "rope_theta 500, not");
 }
 
+TEST(ModelExport, ThatOverflowsFloat16IsRefusedOnAllRanks) {
+  const ChangedCopy model("families/qwen3", "config.json", json::object());
+  sg::StateDict weights = sg::load_safetensors(model / "model.safetensors");
+  weights["model.layers.0.self_attn.q_norm.weight"].fill_(1e5);
+  sg::save_safetensors(model / "model.safetensors", weights);
+  const TemporaryFolder folder;
+  expect_one_error(with_config(model) + Words{"--export", folder.path()} +
+                       words_of("--steps 0 --export-dtype fp16 --ranks 2 --strategy fsdp"),
+                   "q_norm.weight has values that are too large for fp16");
+  EXPECT_TRUE(is_empty(folder.path()));
+}
+
 TEST(ModelTokenizer, AMissingOneIsNeverPassedOverInSilence) {
   for (const Words& command : {reference_run(), family_run("llama")})
     EXPECT_THAT(run(command + Words{"--steps", "0"}).err, HasSubstr("text is read as bytes"));

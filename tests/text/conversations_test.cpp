@@ -109,6 +109,9 @@ TEST_F(Chats, ABadLineIsNamed) {
       {R"({"messages": [{"role": "assistant", "content": "", "tool_calls": [1]}]})", "tool_calls"},
       {R"({"messages": [{"role": "user", "content": "a"}]})", "no assistant turn"},
       {R"({"prompt": "a", "completion": "b", "tools": [1]})", "tools"},
+      {R"({"messages": [{"role": "assistant", "content": "a", "weight": 0}]})", "weight"},
+      {R"({"system": "a", "messages": [{"role": "assistant", "content": "a"}]})", "has system"},
+      {R"({"prompt": "", "completion": ""})", "nothing to learn"},
       {R"({"prompt": "a", "completion": 1})", "two strings"}};
   for (const auto& [line, cause] : causes) {
     const std::string text = expected["lines"][0].dump() + "\r\n\n" + line;
@@ -116,7 +119,7 @@ TEST_F(Chats, ABadLineIsNamed) {
   }
 }
 
-TEST_F(Chats, TheTemplateIsFoundWhereTransformersLooksAndIsExported) {
+TEST_F(Chats, TheTemplateIsFoundWhereTransformersLooks) {
   choose("plain");
   const std::string text = answers["config"]["chat_template"];
   folder.write(
@@ -127,10 +130,7 @@ TEST_F(Chats, TheTemplateIsFoundWhereTransformersLooksAndIsExported) {
 
   folder.write("tokenizer_config.json", {{"chat_template", "x"}});
   write_file(folder / "chat_template.jinja", text);
-  const TemporaryFolder exported;
-  folder.load().copy_files(exported.path());
-  EXPECT_EQ(json(ChatTemplate(exported.path(), folder.load()).prompt(" who?\n")),
-            answers["prompt"]);
+  EXPECT_EQ(json(chat_template().prompt(" who?\n")), answers["prompt"]);
 }
 
 TEST_F(Chats, ATemplateThatOnlyLooksKnownIsRefused) {

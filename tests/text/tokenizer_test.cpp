@@ -16,7 +16,7 @@ class Family : public testing::TestWithParam<std::string> {
 };
 
 TEST_P(Family, GivesTheIdsOfTokenizersHoweverTheTextIsCut) {
-  samples::Encoder encoder(tokenizer);
+  samples::TextEncoder encoder(tokenizer);
   for (std::size_t i = 0; const std::string text : expected["texts"]) {
     const Ids right = expected["ids"][GetParam()][i++];
     EXPECT_EQ(tokenizer.encode(text, "text"), right) << text;
@@ -32,7 +32,7 @@ TEST_P(Family, GivesTheIdsOfTokenizersHoweverTheTextIsCut) {
 }
 
 TEST_P(Family, HoldsBackLittleOfATextWithoutLinesOrSpaces) {
-  samples::Encoder encoder(tokenizer);
+  samples::TextEncoder encoder(tokenizer);
   std::string text;
   for (int i = 0; i < 1000; ++i) text += "日本語the。";
   EXPECT_GT(encoder.encode(text, "text", false).size(), 1000);
@@ -54,7 +54,7 @@ TEST(Tokenizer, TakesVeryLongWordsAndRuns) {
 }
 
 TEST(Tokenizer, NamesTheByteThatIsNotUtf8) {
-  samples::Encoder encoder(TokenizerFolder("qwen").load());
+  samples::TextEncoder encoder(TokenizerFolder("qwen").load());
   encoder.encode("abc\xC3", "book", false);
   EXPECT_TRUE(fails_with([&] { encoder.encode("\xA9\xED\xA0\x80", "book"); },
                          {"book is not valid UTF-8 near byte 5"}));
