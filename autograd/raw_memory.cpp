@@ -33,7 +33,9 @@ std::int64_t extent_of(const Shape& shape, const Shape& strides) {
 void* Tensor::address(DType expected) const {
   check(expected == dtype(), "data_ptr: the tensor holds {}, not {}", dtype(), expected);
   detail::check_readable(*this, true);
-  return detail::array_of(*this).bytes().data();
+  const detail::Array& array = detail::array_of(*this);
+  array.storage().expose();
+  return array.bytes().data();
 }
 
 Tensor detail::over_memory(void* data, std::optional<DType> pointee, const Shape& shape,

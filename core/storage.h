@@ -12,6 +12,8 @@
 
 namespace shardgrad::detail {
 
+struct RoundedCopy;
+
 /// The bytes behind arrays. They can be released and refilled while the arrays live on, which is
 /// how a sharded parameter keeps its shape between uses.
 class Storage {
@@ -35,6 +37,7 @@ class Storage {
   void release() {
     if (resident() && !borrowed_) allocator_->deallocate(data_, bytes_, kind_);
     data_ = nullptr;
+    rounded_copy = nullptr;
   }
   bool resident() const { return data_ != nullptr; }
 
@@ -64,6 +67,11 @@ class Storage {
   /// Counts in-place writes, so that backward can tell that a saved value has changed.
   std::uint64_t version() const { return version_.load(std::memory_order_relaxed); }
   void bump_version() { version_.fetch_add(1, std::memory_order_relaxed); }
+  /// Whether a program has been given a pointer to the bytes.
+  bool exposed() const { return exposed_.load(std::memory_order_relaxed); }
+  void expose() { exposed_.store(true, std::memory_order_relaxed); }
+
+  std::shared_ptr<RoundedCopy> rounded_copy;  ///< see kernels/rounded_weights.h
 
  private:
   std::byte* data_ = nullptr;
@@ -73,6 +81,7 @@ class Storage {
   std::shared_ptr<std::byte> borrowed_;
   MemoryKind kind_ = MemoryKind::activations;
   std::atomic<std::uint64_t> version_ = 0;
+  std::atomic<bool> exposed_ = false;
   std::string absence_;
 };
 

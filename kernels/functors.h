@@ -162,6 +162,16 @@ struct Gradient {
   }
 };
 
+struct SwiGlu {
+  SHARDGRAD_INLINE auto operator()(Real auto gate, Real auto up) const { return Silu{}(gate) * up; }
+};
+
+struct SwiGluGateGradient {
+  SHARDGRAD_INLINE auto operator()(Real auto grad, Real auto gate, Real auto up) const {
+    return Gradient<Silu>{}(grad * up, gate);
+  }
+};
+
 struct Dropout {
   SHARDGRAD_INLINE auto operator()(Real auto x, Real auto keep, Real auto scale) const {
     return x * keep * scale;
@@ -173,6 +183,6 @@ using Any =
                  LessEqual, Greater, GreaterEqual, And, Or, Where, Abs, Sign, Exp, Floor, Ceil,
                  Round, Expm1, Erf, Remainder, FloorDivide, Log, Log1p, Sqrt, Rsqrt, Sin, Cos, Pow,
                  Relu, Sigmoid, Tanh, Silu, Gelu, GeluTanh, Gradient<Relu>, Gradient<Sigmoid>,
-                 Gradient<Tanh>, Gradient<Silu>, Gradient<Gelu>, Gradient<GeluTanh>, Dropout>;
+                 Gradient<Tanh>, Gradient<Silu>, Gradient<Gelu>, Gradient<GeluTanh>, SwiGlu, SwiGluGateGradient, Dropout>;
 
 }  // namespace shardgrad::kernels::functor

@@ -165,6 +165,15 @@ struct NormBackward {
   bool centred;
 };
 
+/// Turns features i and i + n of each head as a pair.
+struct Rotate {
+  const Array& x;        // [batch, positions, heads, 2n]; any strides but the last
+  const Array& cosines;  // [positions, n], in the compute type
+  const Array& sines;
+  const Array& out;
+  bool backwards;
+};
+
 /// Softmax over rows, or its logarithm.
 struct Softmax {
   const Array& x;  // [rows, n]
@@ -252,6 +261,7 @@ struct Adam {
     Array square;
     std::int64_t step;  // from 1, counting those that were skipped
     Array skipped;      // optional; an int64 scalar that counts them
+    Array rounded;      // optional; it gets the new value too, in 16 bits
   };
   std::span<const Slot> slots;
   double lr;

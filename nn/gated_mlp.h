@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "shardgrad/autograd/ops/elementwise.h"
+#include "shardgrad/autograd/ops/activations.h"
 #include "shardgrad/nn/layers.h"
 
 namespace shardgrad::nn {
@@ -17,8 +17,8 @@ class GatedMLP : public Module {
         down_proj(add<Linear>("down_proj", hidden, features, bias)) {}
 
   Tensor forward(const Tensor& x) const {
-    const Tensor gate = silu(gate_proj(x));
-    return down_proj(gate * up_proj(x));
+    const Tensor gate = gate_proj(x);
+    return down_proj(swiglu(gate, up_proj(x)));
   }
 
   Handle<Linear> gate_proj;

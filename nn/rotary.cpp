@@ -7,7 +7,7 @@
 
 #include "shardgrad/autograd/ops/creation.h"
 #include "shardgrad/autograd/ops/elementwise.h"
-#include "shardgrad/autograd/ops/indexing.h"
+#include "shardgrad/autograd/ops/rotary.h"
 #include "shardgrad/core/check.h"
 
 namespace shardgrad::nn {
@@ -57,11 +57,7 @@ Tensor RotaryEmbedding::forward(const Tensor& x, std::int64_t first) const {
   check(first >= 0, "RotaryEmbedding: the first position cannot be negative, got {}", first);
   const std::int64_t end = first + shape[-2];
   extend_tables(end, x);
-  const Tensor cosines = cosines_.slice(0, first, end);
-  const Tensor sines = sines_.slice(0, first, end);
-  const std::vector<Tensor> halves = x.chunk(2, -1);
-  return cat({halves[0] * cosines - halves[1] * sines, halves[1] * cosines + halves[0] * sines}, -1)
-      .to(x.dtype());
+  return rotary_embedding(x, cosines_.slice(0, first, end), sines_.slice(0, first, end));
 }
 
 std::string RotaryEmbedding::extra_repr() const {

@@ -1,6 +1,7 @@
 #include "shardgrad/optim/adam.h"
 
 #include "shardgrad/autograd/tensor_impl.h"
+#include "shardgrad/kernels/rounded_weights.h"
 
 namespace shardgrad::detail {
 namespace {
@@ -24,7 +25,7 @@ void WithAdamGroups::add_adam_group(std::vector<Tensor> params, const optim::Ada
 void WithAdamGroups::update_adam_group(const ParamGroup& group, const Tensor& skip) {
   const std::map<std::string, double>& settings = group.settings;
   std::vector<kernels::Adam::Slot> slots;
-  std::vector<std::pair<Tensor, Tensor>> updates;
+  std::vector<std::tuple<Tensor, Tensor, Array>> updates;
   // One launch for each run of parameters on one device.
   const auto flush = [&] {
     if (slots.empty()) return;
@@ -42,12 +43,17 @@ void WithAdamGroups::update_adam_group(const ParamGroup& group, const Tensor& sk
     State& state = state_of(parameter);
     if (skip.defined() && !state.skipped.defined())
       state.skipped = wrap(kernels::zeros({}, int64, parameter.device()));
-    updates.emplace_back(parameter, begin_update(parameter));
-    slots.push_back({array_of(updates.back().second), array_of(grad), array_of(state.slots[0]),
-                     array_of(state.slots[1]), ++state.step, optional_array(state.skipped)});
+    const Tensor value = begin_update(parameter);
+    const Array rounded = kernels::take_rounded(array_of(value));
+    updates.emplace_back(parameter, value, rounded);
+    slots.push_back({array_of(value), array_of(grad), array_of(state.slots[0]),
+                     array_of(state.slots[1]), ++state.step, optional_array(state.skipped), rounded});
   }
   flush();
-  for (const auto& [parameter, value] : updates) end_update(parameter, value);
+  for (const auto& [parameter, value, rounded] : updates) {
+    end_update(parameter, value);
+    if (rounded.defined()) kernels::keep_rounded(array_of(value), rounded);
+  }
 }
 
 }  // namespace shardgrad::detail

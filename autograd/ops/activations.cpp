@@ -63,4 +63,39 @@ Tensor ops::elu(const Tensor& x, double alpha) {
   return from_formulas("elu", x.dtype(), x, {value, gradient});
 }
 
+Tensor ops::swiglu(const Tensor& gate, const Tensor& up) {
+  constexpr const char* name = "swiglu";
+  if (tagged(gate, up))
+    return split::elementwise(name, gate, up, [](const Operand& own_gate, const Operand& own_up) {
+      return swiglu(own_gate.tensor(), own_up.tensor());
+    });
+  check_floating(name, gate);
+  check_floating(name, up);
+  check(gate.shape() == up.shape(), "{}: shapes differ: {} and {}", name, gate.shape(), up.shape());
+  PureOp op(name, {gate, up});
+  const Array out(gate.shape(), promote_types(gate.dtype(), up.dtype()), gate.device());
+  kernels::map(kernels::functor::SwiGlu{}, {array_of(gate), array_of(up)}, out);
+  op.save({gate, up});
+  return op.finish(wrap(out), [](autograd::Backward& back) {
+    // Each gradient may take the memory of an input that nothing reads after it.
+    const Array& grad = array_of(back.grad());
+    const Array& gates = array_of(back.saved(0));
+    const Array& ups = array_of(back.saved(1));
+    const auto memory_of = [&](const Array& dead) {
+      return dead.dtype() == grad.dtype() ? reuse_or_allocate(dead)
+                                          : Array(grad.shape(), grad.dtype(), grad.device());
+    };
+    if (back.needs_grad(0)) {
+      const Array gate_grad = memory_of(ups);
+      kernels::map(kernels::functor::SwiGluGateGradient{}, {grad, gates, ups}, gate_grad);
+      back.add_grad(0, wrap(gate_grad));
+    }
+    if (back.needs_grad(1)) {
+      const Array up_grad = memory_of(gates);
+      kernels::map(kernels::functor::SwiGlu{}, {gates, grad}, up_grad);
+      back.add_grad(1, wrap(up_grad));
+    }
+  });
+}
+
 }  // namespace shardgrad

@@ -2,7 +2,7 @@
 
 #include "shardgrad/autograd/tensor.h"
 
-// Activations that have a setting. elementwise.h has the others.
+// Activations that have a setting or a gate. elementwise.h has the others.
 namespace shardgrad {
 namespace ops {
 
@@ -11,6 +11,8 @@ Tensor softplus(const Tensor& x, double beta = 1, double threshold = 20);
 Tensor leaky_relu(const Tensor& x, double negative_slope = 0.01);
 /// x where that is positive, and alpha (exp(x) - 1) elsewhere.
 Tensor elu(const Tensor& x, double alpha = 1);
+/// silu(gate) * up in one pass, for tensors of one shape.
+Tensor swiglu(const Tensor& gate, const Tensor& up);
 
 }  // namespace ops
 using namespace ops;

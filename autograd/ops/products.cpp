@@ -2,6 +2,7 @@
 
 #include "shardgrad/autograd/ops/support.h"
 #include "shardgrad/autograd/split/rules.h"
+#include "shardgrad/kernels/rounded_weights.h"
 
 namespace shardgrad {
 
@@ -48,7 +49,9 @@ Tensor product(const char* name, const Tensor& a, const Tensor& b, const Tensor&
 
   PureOp op(name, {a, b, bias});
   const Array left = folded(kernels::cast(array_of(a), dtype), batched);
-  const Array right = kernels::cast(array_of(b), dtype);
+  // A converted copy of a sharded weight would outlive its release, so that one is converted twice.
+  const bool sharded = (impl_of(b).base ? *impl_of(b).base : impl_of(b)).shard != nullptr;
+  const Array right = (sharded ? kernels::cast : kernels::rounded)(array_of(b), dtype);
   const Array out(shape, dtype, a.device());
   const bool keeps_argument = activation == Activation::gelu_tanh &&
                               (op.needs_grad(0) || op.needs_grad(1) || op.needs_grad(2));
@@ -61,9 +64,7 @@ Tensor product(const char* name, const Tensor& a, const Tensor& b, const Tensor&
                       .bias = kernels::contiguous(optional_array(bias)),
                       .activation = epilogue(activation),
                       .pre_activation = keeps_argument ? folded(argument, batched) : argument});
-  // A converted copy of a sharded weight would outlive its release, so that one is converted twice.
-  const TensorImpl& weight = impl_of(b).base ? *impl_of(b).base : impl_of(b);
-  const Array& kept = weight.shard ? array_of(b) : right;
+  const Array& kept = sharded ? array_of(b) : right;
   op.save({op.needs_grad(1) ? wrap(left) : Tensor(), op.needs_grad(0) ? wrap(kept) : Tensor(),
            wrap(activation == Activation::relu ? out : argument)});
 

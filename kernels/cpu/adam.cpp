@@ -25,6 +25,7 @@ void update(const AdamSettings& settings, const Adam::Slot& slot, std::int64_t f
   const AdamStep<T> step = settings.at<T>(slot.step - skipped);
   simd_for<T>(n, [=](std::int64_t i) { step(value[i], grad[i], mean[i], square[i]); });
   store(value, n, Strand(slot.value) + first);
+  if (slot.rounded.defined()) store(value, n, Strand(slot.rounded) + first);
 }
 
 }  // namespace

@@ -18,6 +18,7 @@ void run(const ScatterAdd& kernel);
 void run(const Random& kernel);
 void run(const Norm& kernel);
 void run(const NormBackward& kernel);
+void run(const Rotate& kernel);
 void run(const Softmax& kernel);
 void run(const SoftmaxBackward& kernel);
 void run(const CrossEntropy& kernel);

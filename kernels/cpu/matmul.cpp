@@ -1,4 +1,5 @@
 #include "shardgrad/kernels/cpu/blocked_matmul.h"
+#include "shardgrad/kernels/cpu/few_rows_matmul.h"
 #include "shardgrad/kernels/cpu/onednn.h"
 #include "shardgrad/kernels/cpu/parallel.h"
 #include "shardgrad/kernels/launch.h"
@@ -8,6 +9,8 @@ namespace shardgrad::kernels::cpu {
 namespace {
 
 void product_plus_bias(const Matmul& kernel) {
+  if (has_few_rows(kernel.a, kernel.b))
+    return few_rows_matmul(kernel.a, kernel.b, kernel.out, kernel.bias);
   const Array& result = kernel.out.array;
 
   // What the CPU cannot multiply is widened first, which gives the same products.

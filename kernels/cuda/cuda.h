@@ -22,6 +22,7 @@ void run(Gpu& gpu, const ScatterAdd& kernel);
 void run(Gpu& gpu, const Random& kernel);
 void run(Gpu& gpu, const Norm& kernel);
 void run(Gpu& gpu, const NormBackward& kernel);
+void run(Gpu& gpu, const Rotate& kernel);
 void run(Gpu& gpu, const Softmax& kernel);
 void run(Gpu& gpu, const SoftmaxBackward& kernel);
 void run(Gpu& gpu, const CrossEntropy& kernel);

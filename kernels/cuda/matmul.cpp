@@ -4,6 +4,7 @@
 #include "shardgrad/kernels/cuda/vendor_alignment.h"
 #include "shardgrad/kernels/launch.h"
 #include "shardgrad/kernels/matrices.h"
+#include "shardgrad/kernels/rounded_weights.h"
 
 namespace shardgrad::kernels::cuda {
 namespace {
@@ -50,8 +51,8 @@ Array padded(const Array& x, std::int64_t rows, std::int64_t columns) {
 
 /// The optional bias as an epilogue reads it.
 Array epilogue_bias(const Array& bias, DType dtype) {
-  const bool usable = !bias.defined() || (bias.dtype() == dtype && starts_aligned(bias));
-  return usable ? bias : clone(bias, dtype);
+  Array converted = rounded(bias, dtype);
+  return !bias.defined() || starts_aligned(converted) ? converted : clone(converted, dtype);
 }
 
 void multiply(Gpu& gpu, const Array& a, const Array& b, const Sink& out) {

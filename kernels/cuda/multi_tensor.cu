@@ -126,6 +126,7 @@ struct AdamEntry : Span {
   std::byte* square;
   std::int64_t step;
   std::int64_t* skipped;
+  Elements rounded;  // optional
 };
 
 template <class T>
@@ -152,6 +153,7 @@ __global__ void __launch_bounds__(block_size) adam(const __grid_constant__ Table
     store(means, index, mean);
     store(squares, index, square);
     store(entry.value, index, value);
+    if (entry.rounded) store(entry.rounded, index, value);
   });
 }
 
@@ -186,8 +188,8 @@ void run(Gpu& gpu, const Adam& kernel) {
     const Elements square = elements_of(slot.square);
     AdamEntry entry{span_of(slot.grad), elements_of(slot.value),
                     mean.data,          square.data,
-                    slot.step,          elements_of(slot.skipped).as<std::int64_t>()};
-    entry.is_wide = entry.is_wide && allow_wide(entry.value, mean, square);
+                    slot.step,          elements_of(slot.skipped).as<std::int64_t>(), elements_of(slot.rounded)};
+    entry.is_wide = entry.is_wide && allow_wide(entry.value, mean, square, entry.rounded);
     entry.computed_in = mean.dtype;
     entries.push_back(entry);
   }
