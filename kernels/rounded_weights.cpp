@@ -27,7 +27,9 @@ bool can_keep_copy(const Array& weight) {
 Array current_copy(const Array& weight) {
   const std::scoped_lock lock(copies_mutex);
   auto& kept = weight.storage().rounded_copy;
-  if (kept && kept->version != weight.storage().version()) kept = nullptr;
+  // A hook on saved tensors could also have written to the copy.
+  if (kept && (kept->version != weight.storage().version() || kept->array.storage().version() > 0))
+    kept = nullptr;
   return kept ? kept->array : Array();
 }
 

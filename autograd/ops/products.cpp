@@ -51,7 +51,11 @@ Tensor product(const char* name, const Tensor& a, const Tensor& b, const Tensor&
   const Array left = folded(kernels::cast(array_of(a), dtype), batched);
   // A converted copy of a sharded weight would outlive its release, so that one is converted twice.
   const bool sharded = (impl_of(b).base ? *impl_of(b).base : impl_of(b)).shard != nullptr;
-  const Array right = (sharded ? kernels::cast : kernels::rounded)(array_of(b), dtype);
+  // Keeping the copy of a weight that trains spares a GPU a launch, but a CPU too little to pay for
+  // the memory.
+  const bool keeps_copy = !sharded && (!op.needs_grad(1) || b.device().type == DeviceType::cuda);
+  if (!keeps_copy) kernels::take_rounded(array_of(b));
+  const Array right = (keeps_copy ? kernels::rounded : kernels::cast)(array_of(b), dtype);
   const Array out(shape, dtype, a.device());
   const bool keeps_argument = activation == Activation::gelu_tanh &&
                               (op.needs_grad(0) || op.needs_grad(1) || op.needs_grad(2));

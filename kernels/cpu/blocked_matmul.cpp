@@ -1,176 +1,220 @@
 #include "shardgrad/kernels/cpu/blocked_matmul.h"
 
 #include <algorithm>
-#include <cstring>
+#include <numeric>
 
+#include "shardgrad/kernels/cpu/packing.h"
+#include "shardgrad/kernels/cpu/pairs.h"
 #include "shardgrad/kernels/cpu/parallel.h"
-#include "shardgrad/kernels/cpu/rows.h"
-#include "shardgrad/kernels/cpu/tile_product.h"
 
-// Goto's scheme. A block of b is packed into panels and stays in the second-level cache, while six
-// rows of a at a time stay in the first and meet every panel.
+// Goto's scheme. For one tile of the result, a block of b is packed into panels and stays in the
+// second-level cache, while six rows of a at a time stay in the first and meet every panel.
 namespace shardgrad::kernels::cpu {
 namespace {
 
-constexpr std::int64_t panel = 16;  // columns
 constexpr std::int64_t patch_rows = TileProduct<float>::patch_rows;
 constexpr std::int64_t block_rows = 8 * patch_rows;
-constexpr std::int64_t block_depth = 256;
-constexpr std::int64_t block_bytes = 256 << 10;
+constexpr std::int64_t tile_rows = 11 * block_rows;
+constexpr std::int64_t tile_columns = 256;
+constexpr std::int64_t column_unit = 64;  // the widest panel
+constexpr std::int64_t most_steps = 384;
 
-template <class T>
-struct Matrix {
-  T* data;
-  std::int64_t row_stride;
-  std::int64_t column_stride;
-
-  explicit Matrix(const Array& array)
-      : data(array.data<T>()), row_stride(array.stride(0)), column_stride(array.stride(1)) {}
-  T* at(std::int64_t row, std::int64_t column) const {
-    return data + row * row_stride + column * column_stride;
-  }
-};
-
-/// Cuts `depth` contiguous lines of `count` elements into panels [depth, Width].
-template <int Width, class T>
-void pack_lines(const T* from, std::int64_t stride, std::int64_t count, std::int64_t depth, T* to) {
-  vectorised<T>([=](auto /*width*/) {
-    constexpr std::int64_t ahead = 8;  // lines; they are too far apart for the hardware to guess
-    for (std::int64_t k = 0; k < depth; ++k) {
-      const T* line = from + k * stride;
-      std::int64_t first = 0;
-      for (; first + Width <= count; first += Width) {
-        if (k + ahead < depth) __builtin_prefetch(line + ahead * stride + first);
-        std::memcpy(to + first * depth + k * Width, line + first, Width * sizeof(T));
-      }
-      if (first < count) std::copy(line + first, line + count, to + first * depth + k * Width);
-    }
-  });
+/// Where share `share` of `shares` begins, in whole units.
+std::int64_t edge(std::int64_t size, std::int64_t unit, std::int64_t share, std::int64_t shares) {
+  return std::min(size, ceil_div(size, unit) * share / shares * unit);
 }
 
+/// A thread's buffers. They start as zeros, since the padding of a last panel is multiplied too.
 template <class T>
+struct Workspace {
+  static Workspace& current() {
+    thread_local Workspace workspace;
+    return workspace;
+  }
+  static Buffer<T> zeros(std::int64_t count) {
+    Buffer<T> buffer = make_buffer<T>(count);
+    std::fill_n(buffer.get(), count, 0);
+    return buffer;
+  }
+
+  Buffer<T> panels = zeros(most_steps * tile_columns);
+  Buffer<T> lines = make_buffer<T>(most_steps * std::max(block_rows, column_unit));
+  Buffer<T> sums = make_buffer<T>(tile_rows * tile_columns);
+  Buffer<T> bias = zeros(tile_columns);
+};
+
+/// Computes in T on elements that are `Stored`, with panels of `Panel` columns.
+template <class T, class Stored, int Panel, bool Pairs = false>
 class Product {
  public:
-  Product(const Array& a, const Array& b, const Sink& out, const Array& bias)
-      : a_(a),
-        b_(b),
-        c_(out.array),
-        bias_(bias.defined() ? bias.data<T>() : nullptr),
-        accumulate_(out.accumulate),
-        depth_(a.size(1)) {}
+  explicit Product(const Matmul& kernel)
+      : kernel_(kernel), a_(kernel.a), b_(kernel.b.transpose(0, 1)) {}
 
-  void run(std::int64_t first_row, std::int64_t last_row, std::int64_t first_column,
-           std::int64_t last_column) const {
-    // Equal blocks, so that the last is not a sliver.
-    const std::int64_t depth_step = ceil_div(depth_, ceil_div(depth_, block_depth));
-    const std::int64_t column_step =
-        block_bytes / std::int64_t{sizeof(T)} / depth_step / panel * panel;
-    thread_local const Buffer<T> packed_b = make_buffer<T>(block_bytes / sizeof(T));
-    thread_local const Buffer<T> packed_a = make_buffer<T>(block_rows * block_depth);
-    for (std::int64_t column = first_column; column < last_column; column += column_step) {
-      for (std::int64_t k = 0; k < depth_; k += depth_step) {
-        const Block block{k, std::min(depth_step, depth_ - k), column,
-                          std::min(column_step, last_column - column), packed_b.get()};
-        pack_b(block);
-        for (std::int64_t row = first_row; row < last_row; row += block_rows) {
-          multiply_rows(block, row, std::min(block_rows, last_row - row), packed_a.get());
+  void run_tile(std::int64_t first_row, std::int64_t rows, std::int64_t first_column,
+                std::int64_t columns) const {
+    Workspace<T>& space = Workspace<T>::current();
+    Tile tile{first_column, columns, detail::round_up(columns, 16)};
+    if (kernel_.bias.defined()) copy_in(Strand(kernel_.bias) + first_column, columns, space.bias.get());
+    // Equal blocks, so that the last is not a sliver. Narrow panels go with smaller caches.
+    const std::int64_t steps = ceil_div(kernel_.a.size(1), Operand::per_step);
+    const std::int64_t block_steps = ceil_div(steps, ceil_div(steps, Panel == column_unit ? most_steps : 256));
+    // Sums are taken in the result itself, unless that has another type or ends within a vector.
+    tile.in_place = kernel_.out.array.dtype() == dtype_of<T> && tile.padded_columns == columns;
+    tile.stride = tile.in_place ? kernel_.b.size(1) : tile.padded_columns;
+
+    for (std::int64_t step = 0; step < steps; step += block_steps) {
+      const std::int64_t count = std::min(block_steps, steps - step);
+      pack_b({first_column, columns, step, count}, space);
+      for (std::int64_t done = 0; done < rows; done += block_rows) {
+        const Block block{first_row + done, std::min(block_rows, rows - done), step, count};
+        T* sums = tile.in_place ? place(kernel_.out.array, block.first_line, tile).direct_or(space.sums.get())
+                                : space.sums.get() + (count == steps ? 0 : done * tile.stride);
+        if (step == 0 && kernel_.out.accumulate && !tile.in_place) {
+          std::fill_n(sums, block.lines * tile.stride, 0);
+          for (std::int64_t i = 0; i < block.lines; ++i)
+            copy_in(place(kernel_.out.array, block.first_line + i, tile), columns, sums + i * tile.stride);
         }
+        multiply(block, tile, sums, space);
+        for (std::int64_t i = 0; step + count == steps && i < block.lines; ++i)
+          finish_row(block.first_line + i, tile, sums + i * tile.stride);
       }
     }
   }
 
  private:
-  struct Block {
-    std::int64_t k;
-    std::int64_t depth;
-    std::int64_t column;
+  using Operand = Side<T, Stored, Pairs>;
+  using Block = Operand::Block;
+  struct Tile {
+    std::int64_t first_column;
     std::int64_t columns;
-    T* panels;
+    std::int64_t padded_columns;
+    bool in_place = false;
+    std::int64_t stride = 0;  // of its sums
   };
 
-  void pack_b(const Block& block) const {
-    if (b_.column_stride == 1)
-      return pack_lines<panel>(b_.at(block.k, block.column), b_.row_stride, block.columns,
-                               block.depth, block.panels);
-    for (std::int64_t j = 0; j < block.columns; j += panel) {
-      transpose_rows<panel>(b_.at(block.k, block.column + j), b_.column_stride,
-                            std::min(panel, block.columns - j), block.depth,
-                            block.panels + j * block.depth);
+  Strand place(const Array& array, std::int64_t row, const Tile& tile) const {
+    return Strand(array) + (row * kernel_.b.size(1) + tile.first_column);
+  }
+
+  void pack_b(const Block& block, Workspace<T>& space) const {
+    if (!b_.runs_along_depth()) return b_.template pack<Panel, tile_columns>(block, space.panels.get());
+    for (std::int64_t first = 0; first < block.lines; first += Panel) {
+      const std::int64_t count = std::min<std::int64_t>(Panel, block.lines - first);
+      const auto [lines, stride] =
+          b_.read({block.first_line + first, count, block.first_step, block.steps}, space.lines.get());
+      transpose_rows<Panel>(lines, stride, count, block.steps, space.panels.get() + first * block.steps);
     }
   }
 
-  void multiply_rows(const Block& block, std::int64_t row, std::int64_t rows, T* packed_a) const {
-    // A row-major a is read where it lies.
-    const bool packed = a_.column_stride != 1;
-    if (packed)
-      pack_lines<patch_rows>(a_.at(row, block.k), a_.column_stride, rows, block.depth, packed_a);
-    const bool onto_c = block.k > 0 || accumulate_;
-    vectorised<T>([=, *this](auto width) {
-      for (std::int64_t i = 0; i < rows; i += patch_rows) {
-        for (std::int64_t j = 0; j < block.columns; j += panel) {
-          T* c = c_.at(row + i, block.column + j);
-          const T* bias = bias_ != nullptr ? bias_ + block.column + j : nullptr;
-          TileProduct<T>{.rows = std::min(patch_rows, rows - i),
-                         .columns = std::min(panel, block.columns - j),
-                         .depth = block.depth,
-                         .a = packed ? packed_a + i * block.depth : a_.at(row + i, block.k),
-                         .a_row_stride = packed ? 1 : a_.row_stride,
-                         .a_depth_stride = packed ? patch_rows : 1,
-                         .b = block.panels + j * block.depth,
-                         .c = c,
-                         .addend = onto_c ? c : bias,
-                         .b_stride = panel,
-                         .c_stride = c_.row_stride,
-                         .addend_stride = onto_c ? c_.row_stride : 0}
-              .template run_inline<width / sizeof(T)>();
-        }
+  void multiply(const Block& block, const Tile& tile, T* sums, Workspace<T>& space) const {
+    const bool packed = !a_.runs_along_depth();
+    if (packed) a_.template pack<patch_rows, block_rows>(block, space.lines.get());
+    const typename Operand::Lines a =
+        packed ? typename Operand::Lines{space.lines.get(), block.steps} : a_.read(block, space.lines.get());
+    const bool onto_sums = block.first_step > 0 || kernel_.out.accumulate;
+    const T* bias = kernel_.bias.defined() ? space.bias.get() : nullptr;
+    const T* panels = space.panels.get();
+    for (std::int64_t i = 0; i < block.lines; i += patch_rows) {
+      for (std::int64_t j = 0; j < tile.columns; j += Panel) {
+        T* c = sums + i * tile.stride + j;
+        TileProduct<T, Pairs>{.rows = std::min(patch_rows, block.lines - i),
+                              .columns = std::min<std::int64_t>(Panel, tile.padded_columns - j),
+                              .depth = block.steps,
+                              .a = a.data + i * a.stride,
+                              .a_row_stride = packed ? 1 : a.stride,
+                              .a_depth_stride = packed ? patch_rows : 1,
+                              .b = panels + j * block.steps,
+                              .c = c,
+                              .addend = onto_sums ? c : bias != nullptr ? bias + j : nullptr,
+                              .b_stride = Panel,
+                              .c_stride = tile.stride,
+                              .addend_stride = onto_sums ? tile.stride : 0}
+            .run();
       }
-    });
+    }
   }
 
-  Matrix<T> a_;
-  Matrix<T> b_;
-  Matrix<T> c_;
-  const T* bias_;
-  bool accumulate_;
-  std::int64_t depth_;
+  /// Applies the activation and rounds, while the sums are in cache.
+  void finish_row(std::int64_t row, const Tile& tile, T* sums) const {
+    if (kernel_.pre_activation.defined())
+      copy_out(sums, tile.columns, place(kernel_.pre_activation, row, tile), false);
+    if (kernel_.activation == Epilogue::relu)
+      simd_for<T>(tile.padded_columns, [=](auto i) { sums[i] = functor::Relu{}(sums[i]); });
+    if constexpr (functor::Real<T>) {
+      if (kernel_.activation == Epilogue::gelu_tanh)
+        simd_for<T>(tile.padded_columns, [=](auto i) { sums[i] = functor::GeluTanh{}(sums[i]); });
+    }
+    if (!tile.in_place) copy_out(sums, tile.columns, place(kernel_.out.array, row, tile), false);
+  }
+
+  const Matmul& kernel_;
+  Operand a_;
+  Operand b_;
 };
 
-/// How many of the threads split the rows; the others split the columns. Each packs its own b, so
-/// a share needs enough rows to pay for that, but rows are what the ops before and after split.
-std::int64_t row_shares(std::int64_t threads, std::int64_t rows, std::int64_t columns) {
-  std::int64_t shares = threads;
-  while (shares > 1 &&
-         (threads % shares != 0 ||
-          rows / shares < std::min<std::int64_t>(256, columns * shares / threads / 2)))
-    --shares;
-  return shares;
+template <class Kind>
+void run_tiles(const Matmul& kernel) {
+  const std::int64_t rows = kernel.a.size(0);
+  const std::int64_t columns = kernel.b.size(1);
+  const bool is_small = rows * columns * kernel.a.size(1) / 32 < parallel_threshold;
+  const TileGrid grid(rows, columns, is_small ? 1 : available_threads());
+  const Kind product(kernel);
+  const auto run = [&](std::int64_t tile) {
+    const std::int64_t row = edge(rows, patch_rows, tile / grid.across, grid.down);
+    const std::int64_t column = edge(columns, column_unit, tile % grid.across, grid.across);
+    product.run_tile(row, edge(rows, patch_rows, tile / grid.across + 1, grid.down) - row, column,
+                     edge(columns, column_unit, tile % grid.across + 1, grid.across) - column);
+  };
+  for (std::int64_t tile = 0; is_small && tile < grid.count(); ++tile) run(tile);
+  if (!is_small) for_each_task(grid.count(), run);
+}
+
+template <class Stored>
+void run_in_floats(const Matmul& kernel) {
+  isa() == Isa::avx512 ? run_tiles<Product<float, Stored, column_unit>>(kernel)
+                       : run_tiles<Product<float, Stored, 16>>(kernel);
 }
 
 }  // namespace
 
-void blocked_matmul(const Array& a, const Array& b, const Sink& out, const Array& bias) {
-  const std::int64_t rows = a.size(0);
-  const std::int64_t columns = b.size(1);
-  const std::int64_t work = rows * columns * a.size(1) / 32;
-  const std::int64_t threads = work < parallel_threshold ? 1 : available_threads();
-  const std::int64_t down = row_shares(threads, rows, columns);
-  const std::int64_t across = threads / down;
-  const auto edge = [](std::int64_t size, std::int64_t unit, std::int64_t share,
-                       std::int64_t shares) {
-    return std::min(size, ceil_div(size, unit) * share / shares * unit);
-  };
-  with_compute_type(a.dtype(), [&]<class T>() {
-    const Product<T> product(a, b, out, bias);
-    parallel_for(threads, work, [&](std::int64_t begin, std::int64_t end) {
-      for (std::int64_t share = begin; share < end; ++share) {
-        product.run(edge(rows, patch_rows, share / across, down),
-                    edge(rows, patch_rows, share / across + 1, down),
-                    edge(columns, panel, share % across, across),
-                    edge(columns, panel, share % across + 1, across));
-      }
-    });
-  });
+// Each tile packs its own part of both sides, so few tiles are cheap, but the threads must all be
+// busy to the end. This takes the grid whose slowest thread has the least to do.
+TileGrid::TileGrid(std::int64_t rows, std::int64_t columns, std::int64_t threads) {
+  const std::int64_t patches = ceil_div(rows, patch_rows);
+  const std::int64_t panels = ceil_div(columns, column_unit);
+  const std::int64_t least_down = ceil_div(rows, tile_rows);
+  const std::int64_t least_across = ceil_div(columns, tile_columns);
+  std::int64_t lowest_cost = std::numeric_limits<std::int64_t>::max();
+  for (std::int64_t wide = least_across; wide <= std::min(panels, least_across + threads); ++wide) {
+    const std::int64_t rounds = ceil_div(least_down * wide, threads);
+    for (const std::int64_t slots : {rounds * threads, std::lcm(wide, threads) * rounds}) {
+      const std::int64_t high = std::clamp(slots / wide, least_down, patches);
+      // Packing costs about as much as this many further rows and columns would.
+      const std::int64_t cost = ceil_div(high * wide, threads) * (ceil_div(patches, high) * patch_rows + 12) *
+                                ((high % threads == 0 ? ceil_div(columns, wide) : ceil_div(panels, wide) * column_unit) + 6);
+      if (cost >= lowest_cost) continue;
+      lowest_cost = cost;
+      down = high;
+      across = wide;
+    }
+  }
+}
+
+void blocked_matmul(const Matmul& kernel) {
+  using detail::BFloat16;
+  switch (kernel.a.dtype()) {
+    case bfloat16:
+      if (has_bf16_instructions()) return run_tiles<Product<float, BFloat16, column_unit, true>>(kernel);
+      return run_in_floats<BFloat16>(kernel);
+    case float16:
+      return run_in_floats<detail::Float16>(kernel);
+    case float32:
+      return run_in_floats<float>(kernel);
+    case float64:
+      return run_tiles<Product<double, double, 16>>(kernel);
+    default:
+      return run_tiles<Product<std::int64_t, std::int64_t, 16>>(kernel);
+  }
 }
 
 }  // namespace shardgrad::kernels::cpu

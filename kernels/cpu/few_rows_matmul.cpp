@@ -27,7 +27,7 @@ float dot(const float* x, const Stored* weights, std::int64_t n) {
 template <class Stored>
 void multiply_columns(const float* x, const Array& b, const Sink& out, const Array& bias,
                       std::int64_t first, std::int64_t count) {
-  const std::int64_t rows = out.array.size(0);
+  const std::int64_t rows = out.array.numel() / b.size(1);
   const std::int64_t depth = b.size(0);
   const auto* weights = reinterpret_cast<const Stored*>(b.bytes().data());
   std::array<float, columns_at_once> biases{};

@@ -81,7 +81,7 @@ void backward_rows(const NormBackward& kernel, const T* weight, std::int64_t beg
 
 template <class T>
 void backward(const NormBackward& kernel) {
-  constexpr std::int64_t chunk = 32;  // rows per partial sum, however many threads there are
+  constexpr std::int64_t chunk = 16;  // rows per partial sum, however many threads there are
   const std::int64_t rows = kernel.x.size(0);
   const std::int64_t n = kernel.x.size(1);
   const std::int64_t chunks = ceil_div(rows, chunk);

@@ -9,7 +9,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "shardgrad/kernels/cpu/simd.h"
+#include "shardgrad/kernels/cpu/pairs.h"
 #include "shardgrad/kernels/launch.h"
 
 // Products and convolutions share this file, because oneDNN's header is slow to compile.
@@ -245,19 +245,18 @@ void run(const Convolution& kernel) {
 }
 
 bool onednn_multiplies(DType dtype) {
-#ifdef __x86_64__
-  constexpr unsigned level = dnnl_cpu_isa_avx512_core_bf16;
-  if (dtype == bfloat16) return (dnnl_get_effective_cpu_isa() & level) == level;
-#endif
+  if (dtype == bfloat16) return has_bf16_instructions();
   return dtype == float32 && isa() == Isa::avx512;
 }
 
 void onednn_matmul(const Array& a, const Array& b, const Sink& out, const Array& bias) {
   // sgemm is the faster for a transposed `a`, as in a weight's gradient, and needs no plan when
   // the threads each have matrices of their own.
+  // The primitive reads a row-major `b` where it lies, which halves its speed if that is large.
   const bool plain = a.dtype() == float32 && !bias.defined();
+  const bool needs_packing = a.stride(1) != 1 || (b.stride(1) == 1 && b.numel() >= 1 << 20);
   try {
-    plain && (a.stride(1) != 1 || omp_in_parallel() != 0) ? run_sgemm(a, b, out)
+    plain && (needs_packing || omp_in_parallel() != 0) ? run_sgemm(a, b, out)
                                                           : run_primitive(a, b, out, bias);
   } catch (const dnnl::error& error) {
     detail::fail("matmul: oneDNN failed on {} and {}: {}", a.shape(), b.shape(), error.what());

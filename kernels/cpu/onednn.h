@@ -4,8 +4,8 @@
 
 namespace shardgrad::kernels::cpu {
 
-/// Whether oneDNN is the best for this type on this CPU. Below AVX-512, version 2 has no kernels
-/// for small shapes and none for bfloat16, and `blocked_matmul` is the faster.
+/// Whether oneDNN has fast kernels for this type on this CPU. Below AVX-512, version 2 has none for
+/// small shapes and none for bfloat16.
 bool onednn_multiplies(DType dtype);
 
 /// One product of matrices that are not empty, each with a unit stride along rows or columns.

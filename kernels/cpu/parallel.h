@@ -12,15 +12,21 @@ inline constexpr std::int64_t parallel_threshold = 16384;
 /// 1 inside a parallel loop.
 int available_threads();
 
-void split_among_threads(std::int64_t count,
-                         const std::function<void(std::int64_t, std::int64_t)>& body);
+/// Calls `body` on each of [0, count). A thread starts with an equal share of neighbouring tasks,
+/// whose data it is likely to have in cache, and then helps with what is left of the others'.
+void for_each_task(std::int64_t count, const std::function<void(std::int64_t)>& body);
 
 /// Calls `body(begin, end)` on parts of [0, count), in parallel if the items, of `cost` elements
 /// each, are worth it. An exception reaches the caller.
 template <class Body>
 void parallel_for(std::int64_t count, std::int64_t cost, const Body& body) {
-  if (count > 1 && cost >= parallel_threshold / count) {
-    split_among_threads(count, std::cref(body));
+  if (count > 1 && cost >= parallel_threshold / count && available_threads() > 1) {
+    // Long loops have several parts for each thread, so that a slow core holds up nobody.
+    const std::int64_t threads = available_threads();
+    const std::int64_t each = std::clamp<std::int64_t>(count / threads * cost / (16 * parallel_threshold), 1, 8);
+    const std::int64_t parts = std::min(count, threads * each);
+    const auto run_part = [&](std::int64_t part) { body(count * part / parts, count * (part + 1) / parts); };
+    for_each_task(parts, std::cref(run_part));
   } else if (count > 0) {
     body(0, count);
   }

@@ -3,7 +3,9 @@
 #include <omp.h>
 #include <oneapi/dnnl/dnnl.h>
 
+#include <atomic>
 #include <exception>
+#include <vector>
 
 #include "shardgrad/core/check.h"
 #include "shardgrad/kernels/cpu/parallel.h"
@@ -39,24 +41,29 @@ Isa detect_isa() {
 
 int available_threads() { return omp_in_parallel() != 0 ? 1 : omp_get_max_threads(); }
 
-void split_among_threads(std::int64_t count,
-                         const std::function<void(std::int64_t, std::int64_t)>& body) {
-  if (available_threads() == 1) {
-    body(0, count);
+void for_each_task(std::int64_t count, const std::function<void(std::int64_t)>& body) {
+  const std::int64_t shares = std::min<std::int64_t>(available_threads(), count);
+  if (shares <= 1) {
+    for (std::int64_t task = 0; task < count; ++task) body(task);
     return;
   }
+  struct alignas(64) Share {
+    std::atomic<std::int64_t> next;
+  };
+  std::vector<Share> left(shares);
+  for (std::int64_t share = 0; share < shares; ++share) left[share].next = count * share / shares;
   std::exception_ptr failure;
 #pragma omp parallel
-  {
-    const std::int64_t threads = omp_get_num_threads();
-    const std::int64_t begin = count * omp_get_thread_num() / threads;
-    const std::int64_t end = count * (omp_get_thread_num() + 1) / threads;
-    try {
-      if (begin < end) body(begin, end);
-    } catch (...) {
-#pragma omp critical
-      failure = std::current_exception();
+  try {
+    for (std::int64_t turn = 0; turn < shares && omp_get_thread_num() < shares; ++turn) {
+      const std::int64_t share = (omp_get_thread_num() + turn) % shares;
+      std::atomic<std::int64_t>& next = left[share].next;
+      const std::int64_t end = count * (share + 1) / shares;
+      for (std::int64_t task = 0; next < end && (task = next++) < end;) body(task);
     }
+  } catch (...) {
+#pragma omp critical
+    failure = std::current_exception();
   }
   if (failure) std::rethrow_exception(failure);
 }

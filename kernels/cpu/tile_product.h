@@ -16,8 +16,19 @@ struct Register {
   Vector value;
 };
 
-/// c = a b + addend, on one thread, for tiles that are in cache.
-template <class T>
+#ifdef __x86_64__
+/// Adds both products of `left` and each pair of `right`; see pairs.h.
+[[gnu::target("avx512f")]] inline void add_pair_products(Register<float, 16>& sums, const float& left,
+                                                         const Register<float, 16>& right) {
+  Register<float, 16>::Vector spread;
+  asm("vbroadcastss %1, %0" : "=v"(spread) : "m"(left));
+  asm("vdpbf16ps %1, %2, %0" : "+v"(sums.value) : "v"(spread), "v"(right.value));
+}
+#endif
+
+/// c = a b + addend, on one thread, for tiles that are in cache. With `Pairs`, `a` and `b` hold
+/// pairs of bfloat16, and the columns are a multiple of 16.
+template <class T, bool Pairs = false>
 struct TileProduct {
   std::int64_t rows;
   std::int64_t columns;
@@ -36,15 +47,16 @@ struct TileProduct {
   static constexpr std::int64_t patch_rows = 6;
 
   void run() const {
-    vectorised<T>([tile = *this](auto width) { tile.template run_inline<width / sizeof(T)>(); });
-  }
-
-  /// For callers that are compiled per instruction set already.
-  template <int Lanes>
-  SHARDGRAD_INLINE void run_inline() const {
-    std::int64_t column = 0;
-    if constexpr (Lanes * sizeof(T) == 64) column = strips<4, Lanes>(0);
-    strips<1, 1>(strips<1, Lanes>(strips<2, Lanes>(column)));
+    vectorised<T>([tile = *this](auto width) {
+      constexpr int lanes = width / sizeof(T);
+      if constexpr (width == 64) {
+        const std::int64_t done = tile.template strips<1, lanes>(
+            tile.template strips<2, lanes>(tile.template strips<4, lanes>(0)));
+        if constexpr (!Pairs) tile.template strips<1, 1>(done);
+      } else if constexpr (!Pairs) {
+        tile.template strips<1, 1>(tile.template strips<1, lanes>(tile.template strips<2, lanes>(0)));
+      }
+    });
   }
 
  private:
@@ -67,7 +79,12 @@ struct TileProduct {
       for (int i = 0; i < Rows; ++i) {
 #pragma GCC unroll 4
         for (int j = 0; j < Vectors; ++j) {
-          sums[i][j].value += left[i * a_row_stride] * reinterpret_cast<const Vector*>(right)[j];
+          const Register<T, Lanes> factors{reinterpret_cast<const Vector*>(right)[j]};
+          if constexpr (Pairs) {
+            add_pair_products(sums[i][j], left[i * a_row_stride], factors);
+          } else {
+            sums[i][j].value += left[i * a_row_stride] * factors.value;
+          }
         }
       }
     }
