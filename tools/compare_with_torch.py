@@ -1,15 +1,18 @@
 #!/usr/bin/env python3
-"""Measures this CPU's limits, runs bench and torch_bench.py in turns, and prints ratios.
+"""Measures this CPU's limits, runs bench, its floor and its twin in PyTorch in turns, and
+prints the medians of the rounds.
 
     ./run bench --python ENV/bin/python
     ./run bench --python ENV/bin/python --ranks 2 --strategy ddp fsdp -- transformer
 
 PyTorch's figure is the best of every interpreter given, eager and (with --compile) compiled.
-It gets tcmalloc where that is installed, which makes it faster.
+It gets tcmalloc where that is installed, which makes it faster. The llama workloads run in the
+interpreters that have transformers and peft.
 """
 
 import argparse
 import ctypes.util
+import functools
 import importlib.util
 import itertools
 import json
@@ -22,8 +25,7 @@ from typing import Any
 
 TOOLS = Path(__file__).resolve().parent
 PROGRAMS = TOOLS.parent / "build/bin"
-# Of the matrix products in a step.
-GFLOP = {"mlp": 0.039, "cnn": 0.41, "gpt-tiny": 3.9, "transformer": 152, "gpt2": 817}
+WORKLOADS = ["mlp", "cnn", "gpt-tiny", "transformer", "gpt2", "llama", "llama-lora", "llama-decode"]
 
 
 def torch_environment() -> dict[str, str]:
@@ -59,48 +61,68 @@ def machine_limits(threads: int) -> dict[str, float]:
     return limits
 
 
+@functools.cache
+def has_peft(python: str) -> bool:
+    test = "import importlib.util, sys; sys.exit(importlib.util.find_spec('peft') is None)"
+    return subprocess.run([python, "-c", test], check=False).returncode == 0
+
+
+def twins_of(workload: str, strategy: str, args: argparse.Namespace) -> list[list[str]]:
+    if workload.startswith("llama"):
+        usable = [python for python in args.python if has_peft(python) and args.ranks == 1]
+        return [[python, str(TOOLS / "hf_bench.py")] for python in usable]
+    modes: list[list[str]] = [[], ["--compile"]] if args.compile else [[]]
+    script = [str(TOOLS / "torch_bench.py"), "--strategy", strategy]
+    return [[python, *script, *mode] for python in args.python for mode in modes]
+
+
+def median(runs: list[Any], key: str) -> float:
+    return float(statistics.median(run[key] for run in runs))
+
+
 def compare(
     workload: str, precision: str, strategy: str, peak: float, args: argparse.Namespace
 ) -> str:
-    flags = [
-        workload,
-        "--precision",
-        precision,
-        "--strategy",
-        strategy,
-        "--threads",
-        str(max(args.threads // args.ranks, 1)),
-    ]
+    threads = max(args.threads // args.ranks, 1)
+    flags = [workload, "--precision", precision, "--threads", str(threads)]
     launcher = [str(PROGRAMS / "shardgrad"), "run", f"--nproc_per_node={args.ranks}"]
     start = launcher if args.ranks > 1 else []
-    modes: list[list[str]] = [[], ["--compile"]] if args.compile else [[]]
-    peers = [[py, str(TOOLS / "torch_bench.py"), *mode] for py in args.python for mode in modes]
+    twins = twins_of(workload, strategy, args)
     ours: list[Any] = []
-    theirs: list[list[Any]] = [[] for _ in peers]
+    floors: list[Any] = []
+    theirs: list[list[Any]] = [[] for _ in twins]
     for _ in range(args.rounds):
-        ours.append(measure([*start, str(PROGRAMS / "bench"), *flags]))
-        for runs, peer in zip(theirs, peers, strict=True):
-            runs.append(measure([*start, *peer, *flags], torch_environment()))
+        if workload != "cnn":  # its time goes into convolutions
+            floors.append(measure([str(PROGRAMS / "bench_floor"), *flags]))
+        ours.append(measure([*start, str(PROGRAMS / "bench"), *flags, "--strategy", strategy]))
+        for runs, twin in zip(theirs, twins, strict=True):
+            runs.append(measure([*start, *twin, *flags], torch_environment()))
 
-    def step_ms(runs: list[Any]) -> float:
-        return float(statistics.median(run["step_ms"] for run in runs))
+    def ratio(upper: list[Any], lower: list[Any], key: str = "step_ms") -> float:
+        pairs = zip(upper, lower, strict=True)
+        return float(statistics.median(one["step_ms"] / other[key] for one, other in pairs))
 
-    mine = step_ms(ours)
-    share = f"{1e3 * GFLOP[workload] * args.ranks / mine / peak:.0%}" if peak else "-"
-    row = f"| `{workload}` {precision} {strategy} | {mine:.2f} | {share} | {ours[0]['peak_rss_mb']}"
-    if not peers:
-        return row + " | - | - | - |"
-    best = min(theirs, key=step_ms)
-    if ours[0]["parameters"] != best[0]["parameters"]:
-        raise SystemExit(f"{workload}: the two models differ in their number of parameters")
-    return f"{row} | {step_ms(best):.2f} | {best[0]['peak_rss_mb']} | {step_ms(best) / mine:.2f} |"
+    mine = median(ours, "step_ms")
+    cells = [f"`{workload}` {precision} {strategy}", f"{mine:.2f}", "-", "-", "-", "-", "-"]
+    if floors:
+        cells[2:4] = f"{median(floors, 'floor_ms'):.2f}", f"{ratio(ours, floors, 'floor_ms'):.2f}"
+    if floors and peak:
+        cells[4] = f"{1e3 * floors[0]['gflop'] * args.ranks / mine / peak:.0%}"
+    cells += [str(ours[0]["peak_rss_mb"]), "-"]
+    if twins:
+        best = min(theirs, key=lambda runs: median(runs, "step_ms"))
+        if ours[0]["parameters"] != best[0]["parameters"]:
+            raise SystemExit(f"{workload}: the two models differ in their number of parameters")
+        cells[5:7] = f"{median(best, 'step_ms'):.2f}", f"{ratio(best, ours):.2f}"
+        cells[8] = str(best[0]["peak_rss_mb"])
+    return f"| {' | '.join(cells)} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("workloads", nargs="*", help=f"by default {', '.join(GFLOP)}")
+    parser.add_argument("workloads", nargs="*", help=f"by default {', '.join(WORKLOADS)}")
     parser.add_argument("--python", action="append", default=[], help="one that has PyTorch")
     parser.add_argument(
         "--precision", nargs="+", choices=["fp32", "bf16"], default=["fp32", "bf16"]
@@ -111,7 +133,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--compile", action="store_true")
     args = parser.parse_args()
-    if unknown := set(args.workloads) - set(GFLOP):
+    if unknown := set(args.workloads) - set(WORKLOADS):
         parser.error(f"there is no workload {unknown.pop()}")
     if not args.python and importlib.util.find_spec("torch"):
         args.python = [sys.executable]
@@ -119,11 +141,11 @@ def main() -> None:
         print("No PyTorch here, so only our side runs. Give --python one that has it.")
 
     limits = machine_limits(args.threads)
-    print("| workload | ms per step | of peak | MiB | PyTorch's ms | its MiB | speed-up |")
-    print("|---|---|---|---|---|---|---|")
+    print("| workload | ms | floor | over it | of peak | PyTorch | speed-up | MiB | PyTorch's |")
+    print("|---" * 9 + "|")
     strategies = args.strategy if args.ranks > 1 else ["single"]
     for precision, workload, strategy in itertools.product(
-        args.precision, args.workloads or GFLOP, strategies
+        args.precision, args.workloads or WORKLOADS, strategies
     ):
         print(
             compare(workload, precision, strategy, limits[f"{precision}_flops"], args), flush=True

@@ -34,24 +34,28 @@ struct Head {
   template <class T>
   void read(std::int64_t first, std::int64_t count, T* to) const {
     if (const T* from = row(first).direct_or<T>(nullptr))
-      return copy_rows(from, row_stride, to, width, count);
+      return copy_rows<T>(from, row_stride, to, width, count);
+    if (const auto* from = row(first).direct_or<detail::BFloat16>(nullptr))
+      return copy_rows<T>(from, row_stride, to, width, count);
     for (std::int64_t i = 0; i < count; ++i) copy_in(row(first + i), width, to + i * width);
   }
   template <class T>
   void write(std::int64_t first, std::int64_t count, const T* from) const {
     if (T* to = row(first).direct_or<T>(nullptr))
-      return copy_rows(from, width, to, row_stride, count);
+      return copy_rows<T>(from, width, to, row_stride, count);
+    if (auto* to = row(first).direct_or<detail::BFloat16>(nullptr))
+      return copy_rows<T>(from, width, to, row_stride, count);
     for (std::int64_t i = 0; i < count; ++i)
       copy_out(from + i * width, width, row(first + i), false);
   }
   /// A head's rows are short and far apart, so one tight loop, whose cache misses overlap, pays.
   template <class T>
-  void copy_rows(const T* from, std::int64_t from_stride, T* to, std::int64_t to_stride,
+  void copy_rows(const auto* from, std::int64_t from_stride, auto* to, std::int64_t to_stride,
                  std::int64_t count) const {
     vectorised<T>([=, n = width](auto /*width*/) {
       for (std::int64_t i = 0; i < count; ++i) {
 #pragma omp simd
-        for (std::int64_t j = 0; j < n; ++j) to[i * to_stride + j] = from[i * from_stride + j];
+        for (std::int64_t j = 0; j < n; ++j) detail::convert(from[i * from_stride + j], to[i * to_stride + j]);
       }
     });
   }

@@ -67,6 +67,8 @@ class Product {
       pack_b({first_column, columns, step, count}, space);
       for (std::int64_t done = 0; done < rows; done += block_rows) {
         const Block block{first_row + done, std::min(block_rows, rows - done), step, count};
+        const std::int64_t then = done + block_rows < rows ? done + block_rows : 0;
+        const Prefetcher next = a_.prefetcher({first_row + then, std::min(block_rows, rows - then), then > 0 ? step : step + count, count}, ceil_div(block.lines, patch_rows) * ceil_div(columns, Panel));
         T* sums = tile.in_place ? place(kernel_.out.array, block.first_line, tile).direct_or(space.sums.get())
                                 : space.sums.get() + (count == steps ? 0 : done * tile.stride);
         if (step == 0 && kernel_.out.accumulate && !tile.in_place) {
@@ -74,7 +76,7 @@ class Product {
           for (std::int64_t i = 0; i < block.lines; ++i)
             copy_in(place(kernel_.out.array, block.first_line + i, tile), columns, sums + i * tile.stride);
         }
-        multiply(block, tile, sums, space);
+        multiply(block, tile, sums, space, next);
         for (std::int64_t i = 0; step + count == steps && i < block.lines; ++i)
           finish_row(block.first_line + i, tile, sums + i * tile.stride);
       }
@@ -97,7 +99,7 @@ class Product {
   }
 
   void pack_b(const Block& block, Workspace<T>& space) const {
-    if (!b_.runs_along_depth()) return b_.template pack<Panel, tile_columns>(block, space.panels.get());
+    if (!b_.runs_along_depth()) return b_.template pack<Panel>(block, space.panels.get());
     for (std::int64_t first = 0; first < block.lines; first += Panel) {
       const std::int64_t count = std::min<std::int64_t>(Panel, block.lines - first);
       const auto [lines, stride] =
@@ -106,9 +108,11 @@ class Product {
     }
   }
 
-  void multiply(const Block& block, const Tile& tile, T* sums, Workspace<T>& space) const {
+  void multiply(const Block& block, const Tile& tile, T* sums, Workspace<T>& space, Prefetcher next) const {
     const bool packed = !a_.runs_along_depth();
-    if (packed) a_.template pack<patch_rows, block_rows>(block, space.lines.get());
+    // Pairing elements is quicker in whole vectors, and copying them needs none.
+    constexpr int a_panel = Pairs ? block_rows : patch_rows;
+    if (packed) a_.template pack<a_panel>(block, space.lines.get());
     const typename Operand::Lines a =
         packed ? typename Operand::Lines{space.lines.get(), block.steps} : a_.read(block, space.lines.get());
     const bool onto_sums = block.first_step > 0 || kernel_.out.accumulate;
@@ -116,13 +120,14 @@ class Product {
     const T* panels = space.panels.get();
     for (std::int64_t i = 0; i < block.lines; i += patch_rows) {
       for (std::int64_t j = 0; j < tile.columns; j += Panel) {
+        next.advance();
         T* c = sums + i * tile.stride + j;
         TileProduct<T, Pairs>{.rows = std::min(patch_rows, block.lines - i),
                               .columns = std::min<std::int64_t>(Panel, tile.padded_columns - j),
                               .depth = block.steps,
-                              .a = a.data + i * a.stride,
+                              .a = packed ? a.data + i / a_panel * a_panel * block.steps + i % a_panel : a.data + i * a.stride,
                               .a_row_stride = packed ? 1 : a.stride,
-                              .a_depth_stride = packed ? patch_rows : 1,
+                              .a_depth_stride = packed ? a_panel : 1,
                               .b = panels + j * block.steps,
                               .c = c,
                               .addend = onto_sums ? c : bias != nullptr ? bias + j : nullptr,
@@ -134,17 +139,26 @@ class Product {
     }
   }
 
+  static void write_row(const T* sums, std::int64_t count, const Strand& to) {
+    std::int64_t done = 0;
+    if constexpr (Pairs) {
+      if (to.dtype == bfloat16) done = count / 32 * 32;
+      pair_neighbours(sums, done / 2, to.data);
+    }
+    if (done < count) copy_out(sums + done, count - done, to + done, false);
+  }
+
   /// Applies the activation and rounds, while the sums are in cache.
   void finish_row(std::int64_t row, const Tile& tile, T* sums) const {
     if (kernel_.pre_activation.defined())
-      copy_out(sums, tile.columns, place(kernel_.pre_activation, row, tile), false);
+      write_row(sums, tile.columns, place(kernel_.pre_activation, row, tile));
     if (kernel_.activation == Epilogue::relu)
       simd_for<T>(tile.padded_columns, [=](auto i) { sums[i] = functor::Relu{}(sums[i]); });
     if constexpr (functor::Real<T>) {
       if (kernel_.activation == Epilogue::gelu_tanh)
         simd_for<T>(tile.padded_columns, [=](auto i) { sums[i] = functor::GeluTanh{}(sums[i]); });
     }
-    if (!tile.in_place) copy_out(sums, tile.columns, place(kernel_.out.array, row, tile), false);
+    if (!tile.in_place) write_row(sums, tile.columns, place(kernel_.out.array, row, tile));
   }
 
   const Matmul& kernel_;
@@ -187,10 +201,10 @@ TileGrid::TileGrid(std::int64_t rows, std::int64_t columns, std::int64_t threads
   std::int64_t lowest_cost = std::numeric_limits<std::int64_t>::max();
   for (std::int64_t wide = least_across; wide <= std::min(panels, least_across + threads); ++wide) {
     const std::int64_t rounds = ceil_div(least_down * wide, threads);
-    for (const std::int64_t slots : {rounds * threads, std::lcm(wide, threads) * rounds}) {
+    for (const std::int64_t slots : {rounds * threads, 2 * rounds * threads, std::lcm(wide, threads) * rounds}) {
       const std::int64_t high = std::clamp(slots / wide, least_down, patches);
       // Packing costs about as much as this many further rows and columns would.
-      const std::int64_t cost = ceil_div(high * wide, threads) * (ceil_div(patches, high) * patch_rows + 12) *
+      const std::int64_t cost = (4 * ceil_div(high * wide, threads) + (threads > 1 ? 1 : 0)) * (ceil_div(patches, high) * patch_rows + 12) *
                                 ((high % threads == 0 ? ceil_div(columns, wide) : ceil_div(panels, wide) * column_unit) + 6);
       if (cost >= lowest_cost) continue;
       lowest_cost = cost;

@@ -10,18 +10,24 @@
 namespace shardgrad::kernels::cpu {
 namespace {
 
-/// The choice goes by the processor and never by timing, which would change the bits between runs.
-bool prefers_onednn() {
+std::string_view asked_for() {
   const char* variable = std::getenv("SHARDGRAD_MATMUL");
-  const std::string_view asked = variable != nullptr ? variable : "";
-  if (asked == "onednn" || asked == "own") return asked == "onednn";
-  detail::check(asked.empty() || asked == "automatic",
+  const std::string_view asked = variable != nullptr && *variable != 0 ? variable : "automatic";
+  detail::check(asked == "automatic" || asked == "onednn" || asked == "own",
                 "SHARDGRAD_MATMUL must be automatic, onednn or own, got '{}'", asked);
+  return asked;
+}
+
+/// The choice goes by shape and processor, and never by timing, which would change the bits between
+/// runs. oneDNN's kernels for one shape win where that is small, and on Intel's processors.
+bool suits_onednn(const Array& a, const Array& b) {
+  static const std::string asked(asked_for());
+  if (!onednn_multiplies(a.dtype()) || (a.dim() == 3 && a.dtype() != float32)) return false;
+  if (asked != "automatic") return asked == "onednn";
 #ifdef __x86_64__
-  return __builtin_cpu_is("amd") == 0;
-#else
-  return false;
+  if (__builtin_cpu_is("amd") == 0) return true;
 #endif
+  return std::min({a.size(-2), a.size(-1), b.size(-1)}) < 256;
 }
 
 void multiply_with_onednn(const Matmul& kernel) {
@@ -49,15 +55,12 @@ Array as_matrices(const Array& out, const Array& a, const Array& b) {
 
 void run(const Matmul& kernel) {
   if (finish_if_empty(kernel)) return;
-  static const bool onednn_preferred = prefers_onednn();
   const DType given = kernel.a.dtype();
   const DType dtype = is_floating_point(given) ? given : int64;
   const Array a = dense(kernel.a, dtype);
   const Array b = dense(kernel.b, dtype);
   const Sink out{as_matrices(kernel.out.array, a, b), kernel.out.accumulate};
-  const bool with_onednn =
-      onednn_preferred && onednn_multiplies(dtype) && (a.dim() == 2 || dtype == float32);
-  const auto multiply = with_onednn ? multiply_with_onednn : blocked_matmul;
+  const auto multiply = suits_onednn(a, b) ? multiply_with_onednn : blocked_matmul;
   if (a.dim() == 3) {
     parallel_for(a.size(0), a.size(1) * a.size(2) * b.size(2) / 16,
                  [&](std::int64_t begin, std::int64_t end) {

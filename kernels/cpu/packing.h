@@ -7,6 +7,35 @@
 
 namespace shardgrad::kernels::cpu {
 
+/// Asks for a block's memory a little at a time, so that it arrives while another block is being
+/// multiplied. Its runs are too short and too far apart for the hardware to guess.
+class Prefetcher {
+ public:
+  Prefetcher() = default;
+  /// `advance` will be called `calls` times.
+  Prefetcher(const void* start, std::int64_t runs, std::int64_t run_bytes, std::int64_t stride_bytes,
+             std::int64_t calls)
+      : run_(static_cast<const char*>(start)),
+        runs_(runs),
+        run_bytes_(run_bytes),
+        stride_bytes_(stride_bytes),
+        runs_per_call_(ceil_div(runs, calls)) {}
+
+  void advance() {
+    for (std::int64_t i = 0; i < runs_per_call_ && runs_ > 0; ++i, --runs_, run_ += stride_bytes_) {
+      for (std::int64_t byte = 0; byte < run_bytes_; byte += 64) __builtin_prefetch(run_ + byte, 0, 2);
+      __builtin_prefetch(run_ + run_bytes_ - 1, 0, 2);
+    }
+  }
+
+ private:
+  const char* run_ = nullptr;
+  std::int64_t runs_ = 0;
+  std::int64_t run_bytes_ = 0;
+  std::int64_t stride_bytes_ = 0;
+  std::int64_t runs_per_call_ = 0;
+};
+
 /// One side of a product, as lines that run along its depth: the rows of a, or the columns of b.
 /// It hands out blocks of them as Ts, so 16-bit elements are widened or paired while in cache.
 /// A step is one T along the depth.
@@ -35,6 +64,16 @@ class Side {
     std::int64_t stride;
   };
 
+  Prefetcher prefetcher(const Block& block, std::int64_t calls) const {
+    const std::int64_t k = block.first_step * per_step;
+    const std::int64_t count = std::min(block.steps * per_step, depth_ - k);
+    if (count <= 0 || block.lines <= 0) return {};
+    const Stored* start = data_ + block.first_line * line_stride_ + k * depth_stride_;
+    constexpr std::int64_t bytes = sizeof(Stored);
+    if (runs_along_depth()) return {start, block.lines, count * bytes, line_stride_ * bytes, calls};
+    return {start, count, block.lines * bytes, depth_stride_ * bytes, calls};
+  }
+
   /// If it `runs_along_depth`: the lines where they lie, or else converted into `buffer`.
   Lines read(const Block& block, T* buffer) const {
     const Stored* from = data_ + block.first_line * line_stride_ + block.first_step * per_step;
@@ -58,12 +97,11 @@ class Side {
     return {buffer, block.steps};
   }
 
-  /// Otherwise: copies them into panels [steps, Width]. A block has at most `MostLines`.
-  template <int Width, int MostLines>
+  /// Otherwise: copies them into panels [steps, Width].
+  template <int Width>
   void pack(const Block& block, T* panels) const {
     vectorised<T>([=, *this](auto /*width*/) {
-      constexpr std::int64_t ahead = 8;  // steps; they are too far apart for the hardware to guess
-      alignas(64) std::array<T, MostLines> converted;
+      constexpr std::int64_t ahead = 8;  // steps
       for (std::int64_t step = 0; step < block.steps; ++step) {
         const std::int64_t k = (block.first_step + step) * per_step;
         const Stored* from = data_ + k * depth_stride_ + block.first_line;
@@ -71,34 +109,31 @@ class Side {
           for (std::int64_t i = 0; i < block.lines; i += 64 / sizeof(Stored))
             __builtin_prefetch(from + (ahead * per_step + next) * depth_stride_ + i);
         }
-        const T* values = across(from, k, block.lines, converted.data());
         T* to = panels + step * Width;
         std::int64_t first = 0;
         for (; first + Width <= block.lines; first += Width)
-          std::memcpy(to + first * block.steps, values + first, Width * sizeof(T));
-        for (std::int64_t i = first; i < block.lines; ++i) to[first * block.steps + i - first] = values[i];
+          convert_step(from + first, k, Width, to + first * block.steps);
+        if (first < block.lines) convert_step(from + first, k, block.lines - first, to + first * block.steps);
       }
     });
   }
 
  private:
-  /// One step of `count` neighbouring lines.
-  SHARDGRAD_INLINE const T* across(const Stored* from, std::int64_t k, std::int64_t count,
-                                   T* buffer) const {
-    if constexpr (std::is_same_v<T, Stored>) {
-      return from;
-    } else if constexpr (Pairs) {
+  /// The step that starts at depth `k`, of `count` neighbouring lines.
+  SHARDGRAD_INLINE void convert_step(const Stored* from, std::int64_t k, std::int64_t count, T* to) const {
+    if constexpr (Pairs) {
       const bool has_partner = k + 1 < depth_;
       const Stored* partner = has_partner ? from + depth_stride_ : from;
       const std::uint32_t mask = has_partner ? ~0U : 0xFFFFU;
-#pragma omp simd
+#pragma omp simd simdlen(16)
       for (std::int64_t i = 0; i < count; ++i)
-        buffer[i] = detail::float_of((from[i].bits | std::uint32_t{partner[i].bits} << 16U) & mask);
+        to[i] = detail::float_of((from[i].bits | std::uint32_t{partner[i].bits} << 16U) & mask);
+    } else if constexpr (std::is_same_v<T, Stored>) {
+      std::memcpy(to, from, count * sizeof(T));
     } else {
-#pragma omp simd
-      for (std::int64_t i = 0; i < count; ++i) detail::convert(from[i], buffer[i]);
+#pragma omp simd simdlen(8)
+      for (std::int64_t i = 0; i < count; ++i) detail::convert(from[i], to[i]);
     }
-    return buffer;
   }
 
   const Stored* data_;

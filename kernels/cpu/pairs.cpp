@@ -2,6 +2,8 @@
 
 #include <oneapi/dnnl/dnnl.h>
 
+#include <cstring>
+
 #include "shardgrad/core/check.h"
 #include "shardgrad/kernels/cpu/tile_product.h"
 
@@ -28,9 +30,12 @@ bool has_bf16_instructions() {
   return found;
 }
 
-[[gnu::target("avx512f")]] void pair_neighbours(const float* from, std::int64_t pairs, float* to) {
-  for (std::int64_t i = 0; i < pairs; i += 16)
-    round_both(from + 2 * i, from + 2 * i + 16, *reinterpret_cast<Floats*>(to + i));
+[[gnu::target("avx512f")]] void pair_neighbours(const float* from, std::int64_t pairs, void* to) {
+  for (std::int64_t i = 0; i < pairs; i += 16) {
+    Floats both;
+    round_both(from + 2 * i, from + 2 * i + 16, both);
+    std::memcpy(static_cast<std::byte*>(to) + i * sizeof(float), &both, sizeof(both));
+  }
 }
 
 [[gnu::target("avx512f,avx512bw")]] void pair_rows(const float* from, std::int64_t rows,
@@ -51,7 +56,7 @@ bool has_bf16_instructions() {
 #else
 
 bool has_bf16_instructions() { return false; }
-void pair_neighbours(const float*, std::int64_t, float*) { detail::fail("no bfloat16 pairs"); }
+void pair_neighbours(const float*, std::int64_t, void*) { detail::fail("no bfloat16 pairs"); }
 void pair_rows(const float*, std::int64_t, std::int64_t, float*) { detail::fail("no bfloat16 pairs"); }
 
 #endif

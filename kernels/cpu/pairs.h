@@ -13,7 +13,7 @@ bool has_bf16_instructions();
 // Both round floats to bfloat16, need those instructions, and take multiples of 16 pairs in a row.
 
 /// Pair i has elements 2i and 2i + 1.
-void pair_neighbours(const float* from, std::int64_t pairs, float* to);
+void pair_neighbours(const float* from, std::int64_t pairs, void* to);
 /// Row i of `to` pairs rows 2i and 2i + 1 of `from`. A last row without a partner gets zeros.
 void pair_rows(const float* from, std::int64_t rows, std::int64_t columns, float* to);
 
