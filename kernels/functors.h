@@ -163,7 +163,7 @@ struct Gradient {
 };
 
 struct SwiGlu {
-  SHARDGRAD_INLINE auto operator()(Real auto gate, Real auto up) const { return Silu{}(gate) * up; }
+  SHARDGRAD_INLINE auto operator()(Real auto gate, Real auto up) const { return Silu{}(gate)*up; }
 };
 
 struct SwiGluGateGradient {
@@ -178,11 +178,11 @@ struct Dropout {
   }
 };
 
-using Any =
-    std::variant<Copy, Add, Sub, Mul, Div, AddProduct, Maximum, Minimum, Equal, NotEqual, Less,
-                 LessEqual, Greater, GreaterEqual, And, Or, Where, Abs, Sign, Exp, Floor, Ceil,
-                 Round, Expm1, Erf, Remainder, FloorDivide, Log, Log1p, Sqrt, Rsqrt, Sin, Cos, Pow,
-                 Relu, Sigmoid, Tanh, Silu, Gelu, GeluTanh, Gradient<Relu>, Gradient<Sigmoid>,
-                 Gradient<Tanh>, Gradient<Silu>, Gradient<Gelu>, Gradient<GeluTanh>, SwiGlu, SwiGluGateGradient, Dropout>;
+using Any = std::variant<Copy, Add, Sub, Mul, Div, AddProduct, Maximum, Minimum, Equal, NotEqual,
+                         Less, LessEqual, Greater, GreaterEqual, And, Or, Where, Abs, Sign, Exp,
+                         Floor, Ceil, Round, Expm1, Erf, Remainder, FloorDivide, Log, Log1p, Sqrt,
+                         Rsqrt, Sin, Cos, Pow, Relu, Sigmoid, Tanh, Silu, Gelu, GeluTanh,
+                         Gradient<Relu>, Gradient<Sigmoid>, Gradient<Tanh>, Gradient<Silu>,
+                         Gradient<Gelu>, Gradient<GeluTanh>, SwiGlu, SwiGluGateGradient, Dropout>;
 
 }  // namespace shardgrad::kernels::functor

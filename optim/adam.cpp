@@ -47,7 +47,8 @@ void WithAdamGroups::update_adam_group(const ParamGroup& group, const Tensor& sk
     const Array rounded = kernels::take_rounded(array_of(value));
     updates.emplace_back(parameter, value, rounded);
     slots.push_back({array_of(value), array_of(grad), array_of(state.slots[0]),
-                     array_of(state.slots[1]), ++state.step, optional_array(state.skipped), rounded});
+                     array_of(state.slots[1]), ++state.step, optional_array(state.skipped),
+                     rounded});
   }
   flush();
   for (const auto& [parameter, value, rounded] : updates) {

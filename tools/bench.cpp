@@ -22,6 +22,7 @@ struct Settings {
   Layout layout;
   std::int64_t batch = 0;
   std::int64_t steps = 0;
+  bool half_residual = false;
 };
 
 struct Workload {
@@ -42,7 +43,8 @@ double time_of(sg::Device device, const std::function<void()>& work) {
   const auto started = std::chrono::steady_clock::now();
   work();
   if (device != sg::cpu) sg::cuda::synchronize(device);
-  return std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - started).count();
+  return std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - started)
+      .count();
 }
 
 void report(const sg::training::DistributedModel& model, const Settings& settings,
@@ -99,34 +101,54 @@ void measure_decoding(const DistributedDecoder& model, const Settings& settings)
       model(sg::randint(0, model->config.vocab, {batch, 128}, {.device = model.device()}), &past);
   std::vector<double> milliseconds(settings.steps > 0 ? settings.steps : 64);
   for (double& elapsed : milliseconds)
-    elapsed = time_of(model.device(), [&] { logits = model(sg::argmax(logits, 1).unsqueeze(1), &past); });
+    elapsed =
+        time_of(model.device(), [&] { logits = model(sg::argmax(logits, 1).unsqueeze(1), &past); });
   report(model, settings, batch, milliseconds);
 }
 
 void run(const Settings& settings, const sg::dist::ProcessGroup& world) {
   const Layout& layout = settings.layout;
-  const DecoderConfig gpt2{.vocab = 50257, .positions = 1024, .layers = 12, .heads = 12, .width = 768};
-  const DecoderConfig smollm2{.vocab = 49152, .layers = 30, .heads = 9, .width = 576, .feed_forward = 1536, .family = "llama", .kv_heads = 3};
-  const DecoderConfig qwen{.vocab = 151936, .layers = 24, .heads = 14, .width = 896, .feed_forward = 4864, .family = "qwen2", .kv_heads = 2, .qkv_bias = true};
+  const DecoderConfig gpt2{
+      .vocab = 50257, .positions = 1024, .layers = 12, .heads = 12, .width = 768};
+  const DecoderConfig smollm2{.vocab = 49152,
+                              .layers = 30,
+                              .heads = 9,
+                              .width = 576,
+                              .feed_forward = 1536,
+                              .family = "llama",
+                              .kv_heads = 3};
+  const DecoderConfig qwen{.vocab = 151936,
+                           .layers = 24,
+                           .heads = 14,
+                           .width = 896,
+                           .feed_forward = 4864,
+                           .family = "qwen2",
+                           .kv_heads = 2,
+                           .qkv_bias = true};
+  const auto decoder = [&](DecoderConfig config,
+                           const std::optional<sg::nn::LoraOptions>& lora = {}) {
+    if (settings.half_residual) config.residual = layout.dtype();
+    return distribute_decoder(layout, world, config, lora);
+  };
   if (settings.workload == "mlp") {
     measure(distribute<Mlp>(layout, world, false), {{32}, Mlp::classes, 500, Mlp::features},
             settings);
   } else if (settings.workload == "cnn") {
     measure(distribute<Cnn>(layout, world), {{64}, Cnn::classes, 200, Cnn::features}, settings);
   } else if (settings.workload == "gpt-tiny") {
-    measure(distribute_decoder(layout, world, DecoderConfig{}), {{12, 64}, 256, 40}, settings);
+    measure(decoder(DecoderConfig{}), {{12, 64}, 256, 40}, settings);
   } else if (settings.workload == "transformer") {
     measure(distribute<Encoder>(layout, world, EncoderConfig{}), {{8, 128}, 10000, 6}, settings);
   } else if (settings.workload == "gpt2") {
-    measure(distribute_decoder(layout, world, gpt2), {{1, 1024}, gpt2.vocab, 3}, settings);
+    measure(decoder(gpt2), {{1, 1024}, gpt2.vocab, 3}, settings);
   } else if (settings.workload == "qwen") {
-    measure(distribute_decoder(layout, world, qwen), {{1, 1024}, qwen.vocab, 3}, settings);
+    measure(decoder(qwen), {{1, 1024}, qwen.vocab, 3}, settings);
   } else if (settings.workload == "llama-decode") {
-    measure_decoding(distribute_decoder(layout, world, smollm2), settings);
+    measure_decoding(decoder(smollm2), settings);
   } else {
     std::optional<sg::nn::LoraOptions> lora;
     if (settings.workload == "llama-lora") lora = {.rank = 16};
-    measure(distribute_decoder(layout, world, smollm2, lora), {{2, 256}, smollm2.vocab, 3}, settings);
+    measure(decoder(smollm2, lora), {{2, 256}, smollm2.vocab, 3}, settings);
   }
 }
 
@@ -141,9 +163,11 @@ int main(int argc, char** argv) {
       "Times a training step and prints a line of JSON.",
       "  bench gpt-tiny\n  mpirun -n 2 bench transformer --strategy fsdp --precision bf16\n");
   flags.choice("workload", settings.workload, "The model and its batch",
-               {"mlp", "cnn", "gpt-tiny", "transformer", "gpt2", "llama", "llama-lora", "llama-decode", "qwen"});
+               {"mlp", "cnn", "gpt-tiny", "transformer", "gpt2", "llama", "llama-lora",
+                "llama-decode", "qwen"});
   flags.integer("--batch", settings.batch, "Samples per rank; by default the workload's");
   flags.integer("--steps", settings.steps, "Timed steps; by default the workload's");
+  flags.toggle("--half-residual", settings.half_residual, "As in train_gpt, for the decoders");
   flags.toggle("--compile", compile,
                "Taken for torch_bench.py's sake; there is nothing to compile");
   flags.add(settings.layout);

@@ -29,11 +29,14 @@ struct Workload {
   double attention_flop = 0;
 };
 
-Workload transformer(std::int64_t batch, std::int64_t length, std::int64_t blocks, std::int64_t width,
-                     std::int64_t vocab, bool causal) {
+Workload transformer(std::int64_t batch, std::int64_t length, std::int64_t blocks,
+                     std::int64_t width, std::int64_t vocab, bool causal) {
   return {batch * length,
-          {{blocks, width, 3 * width}, {blocks, width, width}, {blocks, width, 4 * width},
-           {blocks, 4 * width, width}, {1, width, vocab}},
+          {{blocks, width, 3 * width},
+           {blocks, width, width},
+           {blocks, width, 4 * width},
+           {blocks, 4 * width, width},
+           {1, width, vocab}},
           static_cast<double>((causal ? 6 : 12) * blocks * batch * length * length * width)};
 }
 
@@ -45,11 +48,13 @@ Workload workload_named(const std::string& name) {
   // Decoding reads every weight once, from memory, so they count as one matrix.
   if (name == "llama-decode") return {1, {{1, 576, 134'479'872 / 576, true, false}}};
   Workload llama = transformer(2, 256, 30, 576, 49152, true);
-  llama.layers = {{60, 576, 576}, {60, 576, 192}, {60, 576, 1536}, {30, 1536, 576}, {1, 576, 49152}};
+  llama.layers = {
+      {60, 576, 576}, {60, 576, 192}, {60, 576, 1536}, {30, 1536, 576}, {1, 576, 49152}};
   if (name == "llama") return llama;
   for (Layer& layer : llama.layers) layer.frozen = true;
-  llama.layers.insert(llama.layers.end(),
-                      {{180, 576, 16}, {30, 1536, 16}, {90, 16, 576}, {60, 16, 192}, {60, 16, 1536}});
+  llama.layers.insert(
+      llama.layers.end(),
+      {{180, 576, 16}, {30, 1536, 16}, {90, 16, 576}, {60, 16, 192}, {60, 16, 1536}});
   return llama;
 }
 
@@ -60,7 +65,8 @@ Way with_onednn(Tensor a, const Tensor& b, bool prepared) {
   static dnnl::stream stream(engine);
   const auto type = a.dtype() == sg::float32 ? memory::data_type::f32 : memory::data_type::bf16;
   const auto describe = [&](const Tensor& x) {
-    return memory({{x.size(0), x.size(1)}, type, {x.strides()[0], x.strides()[1]}}, engine, x.data_ptr());
+    return memory({{x.size(0), x.size(1)}, type, {x.strides()[0], x.strides()[1]}}, engine,
+                  x.data_ptr());
   };
   if (prepared) a = a.contiguous();
   const Tensor out = sg::empty({a.size(0), b.size(1)}, {.dtype = a.dtype()});
@@ -68,7 +74,8 @@ Way with_onednn(Tensor a, const Tensor& b, bool prepared) {
   const memory result = describe(out);
   memory plain = describe(b);
   const memory::desc wanted =
-      prepared ? memory::desc({b.size(0), b.size(1)}, type, memory::format_tag::any) : plain.get_desc();
+      prepared ? memory::desc({b.size(0), b.size(1)}, type, memory::format_tag::any)
+               : plain.get_desc();
 #if DNNL_VERSION_MAJOR >= 3
   const dnnl::matmul::primitive_desc chosen(engine, left.get_desc(), wanted, result.get_desc());
 #else
@@ -77,7 +84,8 @@ Way with_onednn(Tensor a, const Tensor& b, bool prepared) {
   memory right = prepared ? memory(chosen.weights_desc(), engine) : plain;
   if (prepared) dnnl::reorder(plain, right).execute(stream, plain, right);
   return [=, product = dnnl::matmul(chosen), alive = std::array{a, b, out}] {
-    product.execute(stream, {{DNNL_ARG_SRC, left}, {DNNL_ARG_WEIGHTS, right}, {DNNL_ARG_DST, result}});
+    product.execute(stream,
+                    {{DNNL_ARG_SRC, left}, {DNNL_ARG_WEIGHTS, right}, {DNNL_ARG_DST, result}});
     stream.wait();
   };
 }
@@ -86,8 +94,8 @@ Way with_sgemm(const Tensor& a, const Tensor& b) {
   return [=, out = sg::empty({a.size(0), b.size(1)})] {
     const auto order = [](const Tensor& x) { return x.is_contiguous() ? 'N' : 'T'; };
     const auto leading = [](const Tensor& x) { return x.size(x.is_contiguous() ? 1 : 0); };
-    dnnl::sgemm(order(a), order(b), a.size(0), b.size(1), a.size(1), 1, a.data_ptr<float>(), leading(a),
-                b.data_ptr<float>(), leading(b), 0, out.data_ptr<float>(), b.size(1));
+    dnnl::sgemm(order(a), order(b), a.size(0), b.size(1), a.size(1), 1, a.data_ptr<float>(),
+                leading(a), b.data_ptr<float>(), leading(b), 0, out.data_ptr<float>(), b.size(1));
   };
 }
 
@@ -122,12 +130,15 @@ struct Totals {
     std::vector<Way> ways{[=] { sg::matmul(a, b); }};
     // Where the CPU cannot multiply bfloat16, the floor is that of float32.
     const bool native = a.dtype() == sg::bfloat16 &&
-                        (dnnl_get_effective_cpu_isa() & dnnl_cpu_isa_avx512_core_bf16) == dnnl_cpu_isa_avx512_core_bf16;
+                        (dnnl_get_effective_cpu_isa() & dnnl_cpu_isa_avx512_core_bf16) ==
+                            dnnl_cpu_isa_avx512_core_bf16;
     const auto usable = [&](const Tensor& x) {
       if (native) return x;
-      return x.is_contiguous() ? x.to(sg::float32) : x.transpose(0, 1).to(sg::float32).transpose(0, 1);
+      return x.is_contiguous() ? x.to(sg::float32)
+                               : x.transpose(0, 1).to(sg::float32).transpose(0, 1);
     };
-    for (const bool prepared : {false, true}) ways.push_back(with_onednn(usable(a), usable(b), prepared));
+    for (const bool prepared : {false, true})
+      ways.push_back(with_onednn(usable(a), usable(b), prepared));
     if (!native) ways.push_back(with_sgemm(usable(a), usable(b)));
 
     const std::vector<double> seconds = time_in_turns(ways, each);
@@ -157,7 +168,8 @@ void measure(const std::string& name, sg::DType dtype) {
     if (!layer.frozen) totals.add(layer.count, grad.transpose(0, 1), x);
   }
   const double attention = workload.attention_flop / totals.best_rate;
-  fmt::print(R"({{"gflop": {:.4f}, "floor_ms": {:.4f}, "with_our_products_ms": {:.4f}}})" "\n",
+  fmt::print(R"({{"gflop": {:.4f}, "floor_ms": {:.4f}, "with_our_products_ms": {:.4f}}})"
+             "\n",
              (totals.flop + workload.attention_flop) / 1e9, 1e3 * (totals.floor + attention),
              1e3 * (totals.ours + attention));
 }
@@ -167,7 +179,8 @@ void measure(const std::string& name, sg::DType dtype) {
 int main(int argc, char** argv) {
   std::string workload;
   sg::training::Layout layout{.device = "cpu"};
-  sg::training::CommandLine flags("Times a workload's matrix products alone, and prints a line of JSON.");
+  sg::training::CommandLine flags(
+      "Times a workload's matrix products alone, and prints a line of JSON.");
   flags.choice("workload", workload, "As in bench",
                {"mlp", "gpt-tiny", "transformer", "gpt2", "llama", "llama-lora", "llama-decode"});
   flags.choice("--precision", layout.precision, "Of the operands", {"fp32", "bf16"});

@@ -16,7 +16,8 @@ struct AttentionParts {
     constexpr std::int64_t least_tiles = 4;  // to pay for reading the keys
     if (key_heads == 0) return;
     const std::int64_t tiles = query[1] / key[1] * ceil_div(query[2], tile_queries);
-    count = std::max<std::int64_t>(std::min(ceil_div(wanted_tasks, key_heads), tiles / least_tiles), 1);
+    count =
+        std::max<std::int64_t>(std::min(ceil_div(wanted_tasks, key_heads), tiles / least_tiles), 1);
   }
 
   /// Whether the parts of a head go to different threads, which then need memory for their terms.

@@ -54,10 +54,12 @@ class Product {
                 std::int64_t columns) const {
     Workspace<T>& space = Workspace<T>::current();
     Tile tile{first_column, columns, detail::round_up(columns, 16)};
-    if (kernel_.bias.defined()) copy_in(Strand(kernel_.bias) + first_column, columns, space.bias.get());
+    if (kernel_.bias.defined())
+      copy_in(Strand(kernel_.bias) + first_column, columns, space.bias.get());
     // Equal blocks, so that the last is not a sliver. Narrow panels go with smaller caches.
     const std::int64_t steps = ceil_div(kernel_.a.size(1), Operand::per_step);
-    const std::int64_t block_steps = ceil_div(steps, ceil_div(steps, Panel == column_unit ? most_steps : 256));
+    const std::int64_t block_steps =
+        ceil_div(steps, ceil_div(steps, Panel == column_unit ? most_steps : 256));
     // Sums are taken in the result itself, unless that has another type or ends within a vector.
     tile.in_place = kernel_.out.array.dtype() == dtype_of<T> && tile.padded_columns == columns;
     tile.stride = tile.in_place ? kernel_.b.size(1) : tile.padded_columns;
@@ -68,13 +70,18 @@ class Product {
       for (std::int64_t done = 0; done < rows; done += block_rows) {
         const Block block{first_row + done, std::min(block_rows, rows - done), step, count};
         const std::int64_t then = done + block_rows < rows ? done + block_rows : 0;
-        const Prefetcher next = a_.prefetcher({first_row + then, std::min(block_rows, rows - then), then > 0 ? step : step + count, count}, ceil_div(block.lines, patch_rows) * ceil_div(columns, Panel));
-        T* sums = tile.in_place ? place(kernel_.out.array, block.first_line, tile).direct_or(space.sums.get())
-                                : space.sums.get() + (count == steps ? 0 : done * tile.stride);
+        const Prefetcher next =
+            a_.prefetcher({first_row + then, std::min(block_rows, rows - then),
+                           then > 0 ? step : step + count, count},
+                          ceil_div(block.lines, patch_rows) * ceil_div(columns, Panel));
+        T* sums = tile.in_place
+                      ? place(kernel_.out.array, block.first_line, tile).direct_or(space.sums.get())
+                      : space.sums.get() + (count == steps ? 0 : done * tile.stride);
         if (step == 0 && kernel_.out.accumulate && !tile.in_place) {
           std::fill_n(sums, block.lines * tile.stride, 0);
           for (std::int64_t i = 0; i < block.lines; ++i)
-            copy_in(place(kernel_.out.array, block.first_line + i, tile), columns, sums + i * tile.stride);
+            copy_in(place(kernel_.out.array, block.first_line + i, tile), columns,
+                    sums + i * tile.stride);
         }
         multiply(block, tile, sums, space, next);
         for (std::int64_t i = 0; step + count == steps && i < block.lines; ++i)
@@ -102,19 +109,22 @@ class Product {
     if (!b_.runs_along_depth()) return b_.template pack<Panel>(block, space.panels.get());
     for (std::int64_t first = 0; first < block.lines; first += Panel) {
       const std::int64_t count = std::min<std::int64_t>(Panel, block.lines - first);
-      const auto [lines, stride] =
-          b_.read({block.first_line + first, count, block.first_step, block.steps}, space.lines.get());
-      transpose_rows<Panel>(lines, stride, count, block.steps, space.panels.get() + first * block.steps);
+      const auto [lines, stride] = b_.read(
+          {block.first_line + first, count, block.first_step, block.steps}, space.lines.get());
+      transpose_rows<Panel>(lines, stride, count, block.steps,
+                            space.panels.get() + first * block.steps);
     }
   }
 
-  void multiply(const Block& block, const Tile& tile, T* sums, Workspace<T>& space, Prefetcher next) const {
+  void multiply(const Block& block, const Tile& tile, T* sums, Workspace<T>& space,
+                Prefetcher next) const {
     const bool packed = !a_.runs_along_depth();
     // Pairing elements is quicker in whole vectors, and copying them needs none.
     constexpr int a_panel = Pairs ? block_rows : patch_rows;
     if (packed) a_.template pack<a_panel>(block, space.lines.get());
-    const typename Operand::Lines a =
-        packed ? typename Operand::Lines{space.lines.get(), block.steps} : a_.read(block, space.lines.get());
+    const typename Operand::Lines a = packed
+                                          ? typename Operand::Lines{space.lines.get(), block.steps}
+                                          : a_.read(block, space.lines.get());
     const bool onto_sums = block.first_step > 0 || kernel_.out.accumulate;
     const T* bias = kernel_.bias.defined() ? space.bias.get() : nullptr;
     const T* panels = space.panels.get();
@@ -125,12 +135,16 @@ class Product {
         TileProduct<T, Pairs>{.rows = std::min(patch_rows, block.lines - i),
                               .columns = std::min<std::int64_t>(Panel, tile.padded_columns - j),
                               .depth = block.steps,
-                              .a = packed ? a.data + i / a_panel * a_panel * block.steps + i % a_panel : a.data + i * a.stride,
+                              .a = packed
+                                       ? a.data + i / a_panel * a_panel * block.steps + i % a_panel
+                                       : a.data + i * a.stride,
                               .a_row_stride = packed ? 1 : a.stride,
                               .a_depth_stride = packed ? a_panel : 1,
                               .b = panels + j * block.steps,
                               .c = c,
-                              .addend = onto_sums ? c : bias != nullptr ? bias + j : nullptr,
+                              .addend = onto_sums         ? c
+                                        : bias != nullptr ? bias + j
+                                                          : nullptr,
                               .b_stride = Panel,
                               .c_stride = tile.stride,
                               .addend_stride = onto_sums ? tile.stride : 0}
@@ -201,11 +215,15 @@ TileGrid::TileGrid(std::int64_t rows, std::int64_t columns, std::int64_t threads
   std::int64_t lowest_cost = std::numeric_limits<std::int64_t>::max();
   for (std::int64_t wide = least_across; wide <= std::min(panels, least_across + threads); ++wide) {
     const std::int64_t rounds = ceil_div(least_down * wide, threads);
-    for (const std::int64_t slots : {rounds * threads, 2 * rounds * threads, std::lcm(wide, threads) * rounds}) {
+    for (const std::int64_t slots :
+         {rounds * threads, 2 * rounds * threads, std::lcm(wide, threads) * rounds}) {
       const std::int64_t high = std::clamp(slots / wide, least_down, patches);
       // Packing costs about as much as this many further rows and columns would.
-      const std::int64_t cost = (4 * ceil_div(high * wide, threads) + (threads > 1 ? 1 : 0)) * (ceil_div(patches, high) * patch_rows + 12) *
-                                ((high % threads == 0 ? ceil_div(columns, wide) : ceil_div(panels, wide) * column_unit) + 6);
+      const std::int64_t cost =
+          (4 * ceil_div(high * wide, threads) + (threads > 1 ? 1 : 0)) *
+          (ceil_div(patches, high) * patch_rows + 12) *
+          ((high % threads == 0 ? ceil_div(columns, wide) : ceil_div(panels, wide) * column_unit) +
+           6);
       if (cost >= lowest_cost) continue;
       lowest_cost = cost;
       down = high;
@@ -218,7 +236,8 @@ void blocked_matmul(const Matmul& kernel) {
   using detail::BFloat16;
   switch (kernel.a.dtype()) {
     case bfloat16:
-      if (has_bf16_instructions()) return run_tiles<Product<float, BFloat16, column_unit, true>>(kernel);
+      if (has_bf16_instructions())
+        return run_tiles<Product<float, BFloat16, column_unit, true>>(kernel);
       return run_in_floats<BFloat16>(kernel);
     case float16:
       return run_in_floats<detail::Float16>(kernel);

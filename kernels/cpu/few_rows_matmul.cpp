@@ -16,7 +16,8 @@ float dot(const float* x, const Stored* weights, std::int64_t n) {
   // The hardware's own prefetching stops at the end of each page.
   constexpr std::int64_t bytes_ahead = 4096;
   const auto* ahead = reinterpret_cast<const char*>(weights) + bytes_ahead;
-  for (std::size_t byte = 0; byte < n * sizeof(Stored); byte += 64) __builtin_prefetch(ahead + byte, 0, 2);
+  for (std::size_t byte = 0; byte < n * sizeof(Stored); byte += 64)
+    __builtin_prefetch(ahead + byte, 0, 2);
   return simd_sum<float>(n, [=](std::int64_t i) {
     float weight = 0;
     detail::convert(weights[i], weight);

@@ -62,11 +62,12 @@ void run(const Matmul& kernel) {
   const Sink out{as_matrices(kernel.out.array, a, b), kernel.out.accumulate};
   const auto multiply = suits_onednn(a, b) ? multiply_with_onednn : blocked_matmul;
   if (a.dim() == 3) {
-    parallel_for(a.size(0), a.size(1) * a.size(2) * b.size(2) / 16,
-                 [&](std::int64_t begin, std::int64_t end) {
-                   for (std::int64_t i = begin; i < end; ++i)
-                     multiply({a.select(0, i), b.select(0, i), {out.array.select(0, i), out.accumulate}});
-                 });
+    parallel_for(
+        a.size(0), a.size(1) * a.size(2) * b.size(2) / 16,
+        [&](std::int64_t begin, std::int64_t end) {
+          for (std::int64_t i = begin; i < end; ++i)
+            multiply({a.select(0, i), b.select(0, i), {out.array.select(0, i), out.accumulate}});
+        });
   } else if (has_few_rows(a, b)) {
     few_rows_matmul(a, b, before_activation(kernel), kernel.bias);
     activate(kernel);

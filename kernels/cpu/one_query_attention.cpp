@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "shardgrad/kernels/cpu/head.h"
 #include "shardgrad/kernels/cpu/parallel.h"
 #include "shardgrad/kernels/cpu/rows.h"
 #include "shardgrad/kernels/cpu/simd.h"
@@ -15,8 +16,7 @@ namespace {
 template <class T>
 void for_each_position(const Array& array, std::int64_t batch, std::int64_t head, T* buffer,
                        const auto& body) {
-  const Strand start =
-      Strand(array, array.stride(3)) + (batch * array.stride(0) + head * array.stride(1));
+  const Strand start = Head(array, batch, head).start;
   vectorised<T>([=, count = array.size(2), stride = array.stride(2), n = array.size(3)](auto) {
     const T* direct = start.direct_or<T>(nullptr);
     for (std::int64_t i = 0; i < count; ++i)
@@ -41,10 +41,7 @@ void attend_heads(const AttentionProblem& problem, std::int64_t begin, std::int6
     const std::int64_t batch = task / heads;
     const std::int64_t head = task % heads;
     const std::int64_t key_head = head / (heads / problem.key.size(1));
-    const auto own_row = [&](const Array& array) {
-      return Strand(array, array.stride(3)) + (batch * array.stride(0) + head * array.stride(1));
-    };
-    copy_in(own_row(problem.query), depth, query);
+    Head(problem.query, batch, head).read(0, 1, query);
     for_each_position(problem.key, batch, key_head, row, [=](std::int64_t i, const T* key) {
       T product = 0;
 #pragma omp simd reduction(+ : product)
@@ -62,7 +59,7 @@ void attend_heads(const AttentionProblem& problem, std::int64_t begin, std::int6
 #pragma omp simd
       for (std::int64_t j = 0; j < width; ++j) out[j] += probability * value[j];
     });
-    copy_out(out, width, own_row(problem.out), false);
+    Head(problem.out, batch, head).write(0, 1, out);
     problem.stats.data<T>()[2 * task] = peak;
     problem.stats.data<T>()[2 * task + 1] = inverse;
   }

@@ -257,7 +257,7 @@ void onednn_matmul(const Array& a, const Array& b, const Sink& out, const Array&
   const bool needs_packing = a.stride(1) != 1 || (b.stride(1) == 1 && b.numel() >= 1 << 20);
   try {
     plain && (needs_packing || omp_in_parallel() != 0) ? run_sgemm(a, b, out)
-                                                          : run_primitive(a, b, out, bias);
+                                                       : run_primitive(a, b, out, bias);
   } catch (const dnnl::error& error) {
     detail::fail("matmul: oneDNN failed on {} and {}: {}", a.shape(), b.shape(), error.what());
   }

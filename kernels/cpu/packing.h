@@ -13,8 +13,8 @@ class Prefetcher {
  public:
   Prefetcher() = default;
   /// `advance` will be called `calls` times.
-  Prefetcher(const void* start, std::int64_t runs, std::int64_t run_bytes, std::int64_t stride_bytes,
-             std::int64_t calls)
+  Prefetcher(const void* start, std::int64_t runs, std::int64_t run_bytes,
+             std::int64_t stride_bytes, std::int64_t calls)
       : run_(static_cast<const char*>(start)),
         runs_(runs),
         run_bytes_(run_bytes),
@@ -23,7 +23,8 @@ class Prefetcher {
 
   void advance() {
     for (std::int64_t i = 0; i < runs_per_call_ && runs_ > 0; ++i, --runs_, run_ += stride_bytes_) {
-      for (std::int64_t byte = 0; byte < run_bytes_; byte += 64) __builtin_prefetch(run_ + byte, 0, 2);
+      for (std::int64_t byte = 0; byte < run_bytes_; byte += 64)
+        __builtin_prefetch(run_ + byte, 0, 2);
       __builtin_prefetch(run_ + run_bytes_ - 1, 0, 2);
     }
   }
@@ -77,7 +78,8 @@ class Side {
   /// If it `runs_along_depth`: the lines where they lie, or else converted into `buffer`.
   Lines read(const Block& block, T* buffer) const {
     const Stored* from = data_ + block.first_line * line_stride_ + block.first_step * per_step;
-    const std::int64_t count = std::min(block.steps * per_step, depth_ - block.first_step * per_step);
+    const std::int64_t count =
+        std::min(block.steps * per_step, depth_ - block.first_step * per_step);
     const bool whole_pairs = Pairs && (count | line_stride_) % 2 == 0 &&
                              reinterpret_cast<std::uintptr_t>(from) % sizeof(T) == 0;
     if (std::is_same_v<T, Stored> || whole_pairs)
@@ -113,14 +115,16 @@ class Side {
         std::int64_t first = 0;
         for (; first + Width <= block.lines; first += Width)
           convert_step(from + first, k, Width, to + first * block.steps);
-        if (first < block.lines) convert_step(from + first, k, block.lines - first, to + first * block.steps);
+        if (first < block.lines)
+          convert_step(from + first, k, block.lines - first, to + first * block.steps);
       }
     });
   }
 
  private:
   /// The step that starts at depth `k`, of `count` neighbouring lines.
-  SHARDGRAD_INLINE void convert_step(const Stored* from, std::int64_t k, std::int64_t count, T* to) const {
+  SHARDGRAD_INLINE void convert_step(const Stored* from, std::int64_t k, std::int64_t count,
+                                     T* to) const {
     if constexpr (Pairs) {
       const bool has_partner = k + 1 < depth_;
       const Stored* partner = has_partner ? from + depth_stride_ : from;

@@ -57,7 +57,9 @@ bool has_bf16_instructions() {
 
 bool has_bf16_instructions() { return false; }
 void pair_neighbours(const float*, std::int64_t, void*) { detail::fail("no bfloat16 pairs"); }
-void pair_rows(const float*, std::int64_t, std::int64_t, float*) { detail::fail("no bfloat16 pairs"); }
+void pair_rows(const float*, std::int64_t, std::int64_t, float*) {
+  detail::fail("no bfloat16 pairs");
+}
 
 #endif
 

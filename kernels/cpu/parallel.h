@@ -23,9 +23,12 @@ void parallel_for(std::int64_t count, std::int64_t cost, const Body& body) {
   if (count > 1 && cost >= parallel_threshold / count && available_threads() > 1) {
     // Long loops have several parts for each thread, so that a slow core holds up nobody.
     const std::int64_t threads = available_threads();
-    const std::int64_t each = std::clamp<std::int64_t>(count / threads * cost / (16 * parallel_threshold), 1, 8);
+    const std::int64_t each =
+        std::clamp<std::int64_t>(count / threads * cost / (16 * parallel_threshold), 1, 8);
     const std::int64_t parts = std::min(count, threads * each);
-    const auto run_part = [&](std::int64_t part) { body(count * part / parts, count * (part + 1) / parts); };
+    const auto run_part = [&](std::int64_t part) {
+      body(count * part / parts, count * (part + 1) / parts);
+    };
     for_each_task(parts, std::cref(run_part));
   } else if (count > 0) {
     body(0, count);

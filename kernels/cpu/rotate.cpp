@@ -44,8 +44,9 @@ static void rotate_tokens(const Rotate& kernel, std::int64_t begin, std::int64_t
 void run(const Rotate& kernel) {
   const Array& x = kernel.x;
   with_real(x.dtype(), [&]<class T>() {
-    parallel_for(x.size(0) * x.size(1), x.size(2) * x.size(3),
-                 [&](std::int64_t begin, std::int64_t end) { rotate_tokens<T>(kernel, begin, end); });
+    parallel_for(
+        x.size(0) * x.size(1), x.size(2) * x.size(3),
+        [&](std::int64_t begin, std::int64_t end) { rotate_tokens<T>(kernel, begin, end); });
   });
 }
 

@@ -18,7 +18,8 @@ struct Register {
 
 #ifdef __x86_64__
 /// Adds both products of `left` and each pair of `right`; see pairs.h.
-[[gnu::target("avx512f")]] inline void add_pair_products(Register<float, 16>& sums, const float& left,
+[[gnu::target("avx512f")]] inline void add_pair_products(Register<float, 16>& sums,
+                                                         const float& left,
                                                          const Register<float, 16>& right) {
   Register<float, 16>::Vector spread;
   asm("vbroadcastss %1, %0" : "=v"(spread) : "m"(left));
@@ -54,7 +55,8 @@ struct TileProduct {
             tile.template strips<2, lanes>(tile.template strips<4, lanes>(0)));
         if constexpr (!Pairs) tile.template strips<1, 1>(done);
       } else if constexpr (!Pairs) {
-        tile.template strips<1, 1>(tile.template strips<1, lanes>(tile.template strips<2, lanes>(0)));
+        tile.template strips<1, 1>(
+            tile.template strips<1, lanes>(tile.template strips<2, lanes>(0)));
       }
     });
   }

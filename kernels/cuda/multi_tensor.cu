@@ -186,9 +186,13 @@ void run(Gpu& gpu, const Adam& kernel) {
     if (slot.value.numel() == 0 && skip == nullptr) continue;
     const Elements mean = elements_of(slot.mean);
     const Elements square = elements_of(slot.square);
-    AdamEntry entry{span_of(slot.grad), elements_of(slot.value),
-                    mean.data,          square.data,
-                    slot.step,          elements_of(slot.skipped).as<std::int64_t>(), elements_of(slot.rounded)};
+    AdamEntry entry{span_of(slot.grad),
+                    elements_of(slot.value),
+                    mean.data,
+                    square.data,
+                    slot.step,
+                    elements_of(slot.skipped).as<std::int64_t>(),
+                    elements_of(slot.rounded)};
     entry.is_wide = entry.is_wide && allow_wide(entry.value, mean, square, entry.rounded);
     entry.computed_in = mean.dtype;
     entries.push_back(entry);

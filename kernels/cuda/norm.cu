@@ -1,3 +1,5 @@
+#include <bit>
+
 #include "shardgrad/kernels/cuda/threads.cuh"
 
 // A block takes a row at a time. Each thread keeps its first pack in registers, which is all of a
@@ -167,6 +169,39 @@ __global__ void __launch_bounds__(row_block_size)
   store(bias_part, own_column, own_bias_grad);
 }
 
+/// Where the sums of one array of parts go.
+struct Totals {
+  Elements parts;
+  Elements out;  // optional
+  bool accumulate;
+};
+
+constexpr int strip_columns = 8;  // 32 bytes, the least that memory delivers
+
+/// Adds up the [rows, n] parts of the weight's gradient and of the bias's in one launch. A block
+/// takes a strip of columns of one of them.
+template <class T>
+__global__ void __launch_bounds__(row_block_size)
+    add_up_parts(const Totals weight, const Totals bias, std::int64_t rows, std::int64_t n) {
+  __shared__ T sums[row_block_size];
+  const Totals own = blockIdx.x % 2 == 0 ? weight : bias;
+  if (!own.out) return;
+  const std::int64_t column =
+      std::int64_t{blockIdx.x / 2} * strip_columns + threadIdx.x % strip_columns;
+  T sum = 0;
+  for (std::int64_t row = threadIdx.x / strip_columns; column < n && row < rows;
+       row += blockDim.x / strip_columns)
+    sum += own.parts.as<T>()[row * n + column];
+  // The upper half hands its sums to the lower. Each thread writes once, so one barrier does.
+  for (unsigned half = blockDim.x / 2; half >= strip_columns; half /= 2) {
+    if (threadIdx.x >= half && threadIdx.x < 2 * half) sums[threadIdx.x] = sum;
+    __syncthreads();
+    if (threadIdx.x < half) sum += sums[threadIdx.x + half];
+  }
+  if (threadIdx.x < strip_columns && column < n)
+    write(own.out, column, own.accumulate ? read<T>(own.out, column) + sum : sum);
+}
+
 }  // namespace
 
 void run(Gpu& gpu, const Norm& kernel) {
@@ -201,8 +236,18 @@ void run(Gpu& gpu, const NormBackward& kernel) {
       enqueue(gpu, normalise_backward<T, Width>, {static_cast<unsigned>(blocks), threads}, job,
               kernel.stats.data<T>(), weight_parts.data<T>(), bias_parts.data<T>());
     }
-    if (kernel.weight_grad.array.defined()) run(gpu, Sum{weight_parts, kernel.weight_grad});
-    if (kernel.bias_grad.array.defined()) run(gpu, Sum{bias_parts, kernel.bias_grad});
+    const auto totals = [](const Array& parts, const Sink& sink) {
+      return Totals{elements_of(parts), elements_of(sink.array), sink.accumulate};
+    };
+    const Totals weight = totals(weight_parts, kernel.weight_grad);
+    const Totals bias = totals(bias_parts, kernel.bias_grad);
+    if (!weight.out && !bias.out) return;
+    // One tensor may be both the weight and the bias, and then the second adds to the first.
+    const bool is_one = weight.out.data == bias.out.data;
+    const Grid grid{static_cast<unsigned>(2 * ceil_div(job.n, strip_columns)),
+                    std::bit_ceil(threads_for(blocks * strip_columns, row_block_size))};
+    enqueue(gpu, add_up_parts<T>, grid, weight, is_one ? Totals{} : bias, blocks, job.n);
+    if (is_one) enqueue(gpu, add_up_parts<T>, grid, Totals{}, bias, blocks, job.n);
   });
 }
 

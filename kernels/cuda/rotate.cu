@@ -46,15 +46,23 @@ __global__ void __launch_bounds__(block_size)
 
 void run(Gpu& gpu, const Rotate& kernel) {
   const Array& x = kernel.x;
-  const Rotation job{elements_of(x), elements_of(kernel.cosines), elements_of(kernel.sines),
-                     elements_of(kernel.out), x.size(1), x.size(2), x.size(3) / 2,
-                     x.stride(0), x.stride(1), x.stride(2)};
+  const Rotation job{elements_of(x),
+                     elements_of(kernel.cosines),
+                     elements_of(kernel.sines),
+                     elements_of(kernel.out),
+                     x.size(1),
+                     x.size(2),
+                     x.size(3) / 2,
+                     x.stride(0),
+                     x.stride(1),
+                     x.stride(2)};
   const bool is_wide =
       (job.half | job.sample_stride | job.position_stride | job.head_stride) % wide == 0 &&
       allow_wide(job.x, job.cosines, job.sines, job.out);
   with_real_packs(x.dtype(), is_wide, [&]<class T, int Width>() {
     const std::int64_t packs = x.numel() / 2 / Width;
-    enqueue(gpu, rotate_packs<T, Width>, grid_for(gpu, packs), job, kernel.backwards ? -1 : 1, packs);
+    enqueue(gpu, rotate_packs<T, Width>, grid_for(gpu, packs), job, kernel.backwards ? -1 : 1,
+            packs);
   });
 }
 

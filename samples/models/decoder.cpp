@@ -23,6 +23,7 @@ double DecoderConfig::activations() const {
 
 sg::Tensor Decoder::run_stage(const sg::dist::Stage& stage, sg::Tensor x, Past* past) const {
   if (stage.first) x = embed(x, past != nullptr ? past->positions : 0);
+  if (config.residual != sg::float32) x = x.to(config.residual);
   for (std::int64_t i = 0; i < config.layers; ++i) {
     if (!stage.has(i)) continue;
     sg::nn::KeyValueCache* cache = past != nullptr ? &past->layers[i] : nullptr;

@@ -34,6 +34,9 @@ struct DecoderConfig {
   /// Looking up this id gives its embedding no gradient, as in transformers.
   std::optional<std::int64_t> padding_id;
 
+  /// The dtype of the stream that the blocks add to. Sixteen bits move less memory, and round more.
+  sg::DType residual = sg::float32;
+
   /// The config.json that this came from, so that an export keeps the settings that we do not use.
   std::string source;
 

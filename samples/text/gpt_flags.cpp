@@ -38,6 +38,8 @@ std::optional<int> GptFlags::parse(int argc, char** argv) {
   flags.integer("--width", model.width, "Features per token");
   flags.integer("--vocab", model.vocab, "Ids, for files of raw ids", 1, 1 << 24);
   flags.real("--dropout", model.dropout, "Probability", 0, 1);
+  flags.toggle("--half-residual", half_residual,
+               "Keep the residual stream in the 16 bits of --precision too");
   flags.text("--init", init,
              "Start from this Hugging Face model folder, which sets the architecture");
   flags.text("--export", export_to, "Write such a folder at the end");

@@ -20,6 +20,7 @@ struct GptFlags {
   bool no_shuffle = false;
 
   DecoderConfig model;
+  bool half_residual = false;
   std::string init;
   std::string export_to;
   std::string export_dtype = "fp32";

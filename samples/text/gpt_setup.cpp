@@ -32,6 +32,9 @@ void GptSetup::choose_model() {
   model = flags.model;
   model.recompute = flags.training.recompute;
   model.positions = context = flags.context;
+  if (flags.half_residual) model.residual = flags.training.layout.dtype();
+  require(flags.half_residual == (model.residual != sg::float32),
+          "--half-residual needs --precision bf16 or fp16");
   if (flags.init.empty()) {
     require(model.width % model.heads == 0, "{} heads do not divide the width {}", model.heads,
             model.width);

@@ -92,6 +92,29 @@ TEST_F(Fused, scaled_dot_product_attention_across_tiles) {
   }
 }
 
+TEST_F(Fused, scaled_dot_product_attention_in_pairs_and_parts) {
+  // Sizes for bfloat16 instructions, with odd ends, and few enough heads to be cut into parts.
+  const Tensors inputs{noise({1, 2, 131, 32}), noise({1, 1, 101, 32}), noise({1, 1, 101, 64})};
+  expect_attention(inputs, {.is_causal = true, .enable_gqa = true});
+  expect_attention(inputs, {.attn_mask = noise({101}) > -1, .dropout_p = 0.25, .enable_gqa = true});
+}
+
+TEST_F(Fused, rotary_embedding) {
+  const Tensor angles = noise({70, 16});
+  const auto turned = [&](bool plainly) {
+    return [&, plainly](const Tensors& x) {
+      const Tensor heads = x[0].transpose(1, 2);
+      const Tensor cosines = sg::cos(angles).to(heads.device());
+      const Tensor sines = sg::sin(angles).to(heads.device());
+      if (!plainly) return sg::rotary_embedding(heads, cosines, sines);
+      const Tensors halves = heads.chunk(2, -1);
+      return sg::cat(
+          {halves[0] * cosines - halves[1] * sines, halves[1] * cosines + halves[0] * sines}, -1);
+    };
+  };
+  expect_twins(turned(false), turned(true), {noise({2, 70, 5, 32})});
+}
+
 TEST_F(Fused, scaled_dot_product_attention_on_a_joint_projection) {
   // Thirds that are neighbours, that come in another order, and that overlap.
   for (const std::array<int, 3> thirds : {std::array{0, 1, 2}, {2, 1, 0}, {1, 1, 1}, {0, 0, 2}}) {

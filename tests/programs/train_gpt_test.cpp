@@ -47,8 +47,8 @@ TEST(TrainGpt, MatchesPyTorchWithMoreRanksAndMicrobatchesThanSamples) {
 
 TEST(TrainGpt, HalfPrecisionFollowsFloat32WithinTwoPercent) {
   for (const char* precision : {"bf16", "fp16"}) {
-    for (const Words& layout :
-         {Words{}, Words{"--strategy", "fsdp", "--ranks", "2", "--recompute"}}) {
+    for (const Words& layout : {Words{}, Words{"--strategy", "fsdp", "--ranks", "2", "--recompute"},
+                                words_of("--half-residual --ranks 2 --pp 2")}) {
       const auto log = train(reference_run() + layout + Words{"--precision", precision});
       expect_same_run(log, pytorch()["steps"], pytorch()["val_loss"], 0.02);
       const double first_error = std::abs(
