@@ -51,8 +51,10 @@ class MpiTransport : public Transport {
   std::vector<int> run(Exchange& exchange, Clock::time_point deadline) override {
     std::vector<MPI_Request> requests;
     std::vector<int> peers;
+    std::int64_t fragments = 0;
     const auto post = [&](auto call, const char* call_name, const Message& message) {
       constexpr std::size_t largest_message = std::size_t{1} << 30U;  // counts are ints
+      fragments += std::ssize(message.bytes) / (16 << 10);
       for (std::size_t first = 0; first < message.bytes.size(); first += largest_message) {
         const auto count =
             static_cast<int>(std::min(largest_message, message.bytes.size() - first));
@@ -64,7 +66,7 @@ class MpiTransport : public Transport {
     };
     for (const Message& message : exchange.receives) post(MPI_Irecv, "MPI_Irecv", message);
     for (const Message& message : exchange.sends) post(MPI_Isend, "MPI_Isend", message);
-    if (!complete(requests, deadline)) return give_up(requests, peers);
+    if (!complete(requests, fragments, deadline)) return give_up(requests, peers);
     if (exchange.consume) exchange.consume();
     return {};
   }
@@ -72,17 +74,21 @@ class MpiTransport : public Transport {
  private:
   /// MPI moves data only while it is polled, and its own waits spin. This thread shares a core with
   /// the rank's computation, so it sleeps between polls once a peer is clearly late.
-  static bool complete(std::vector<MPI_Request>& requests, Clock::time_point deadline) {
+  static bool complete(std::vector<MPI_Request>& requests, std::int64_t fragments,
+                       Clock::time_point deadline) {
     Clock::time_point progressed = Clock::now();
     std::vector<int> finished(requests.size());
     while (true) {
+      const Clock::time_point polled = Clock::now();
       int count = 0;
       check_mpi(MPI_Testsome(static_cast<int>(requests.size()), requests.data(), &count,
                              finished.data(), MPI_STATUSES_IGNORE),
                 "MPI_Testsome");
       if (count == MPI_UNDEFINED) return true;
       const Clock::time_point now = Clock::now();
-      if (count > 0) progressed = now;
+      // A long message moves in fragments, which only the time that a poll takes gives away. Polls
+      // can be slow for other reasons too, so no more of them count than there may be fragments.
+      if (count > 0 || (now - polled > 2us && fragments-- > 0)) progressed = now;
       if (count == 0 && now > deadline) return false;
       if (now - progressed > 50us)
         std::this_thread::sleep_for(std::min<Clock::duration>((now - progressed) / 16, 1ms));

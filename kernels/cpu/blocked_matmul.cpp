@@ -218,12 +218,14 @@ TileGrid::TileGrid(std::int64_t rows, std::int64_t columns, std::int64_t threads
     for (const std::int64_t slots :
          {rounds * threads, 2 * rounds * threads, std::lcm(wide, threads) * rounds}) {
       const std::int64_t high = std::clamp(slots / wide, least_down, patches);
-      // Packing costs about as much as this many further rows and columns would.
+      // Where each thread gets whole rows of tiles, their unequal widths even out.
+      const std::int64_t width =
+          high % threads == 0 ? ceil_div(columns, wide) : ceil_div(panels, wide) * column_unit;
+      // Packing costs about as much as a few more rows and columns would, and unequal cores end a
+      // quarter of a tile apart.
+      const std::int64_t tile_cost = (ceil_div(patches, high) * patch_rows + 12) * (width + 6);
       const std::int64_t cost =
-          (4 * ceil_div(high * wide, threads) + (threads > 1 ? 1 : 0)) *
-          (ceil_div(patches, high) * patch_rows + 12) *
-          ((high % threads == 0 ? ceil_div(columns, wide) : ceil_div(panels, wide) * column_unit) +
-           6);
+          tile_cost * ceil_div(high * wide, threads) + (threads > 1 ? tile_cost / 4 : 0);
       if (cost >= lowest_cost) continue;
       lowest_cost = cost;
       down = high;
