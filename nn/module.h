@@ -157,7 +157,8 @@ class Handle {
   Handle(std::shared_ptr<T> module) : module_(std::move(module)) {
     if (!module_) return;
     std::span<const std::byte>& known = module_->Module::object_bytes_;
-    if (known.size() < sizeof(T)) known = std::as_bytes(std::span(module_.get(), 1));
+    if (known.size() < sizeof(T))
+      known = {reinterpret_cast<const std::byte*>(module_.get()), sizeof(T)};
   }
   Handle(std::unique_ptr<T> module) : Handle(std::shared_ptr<T>(std::move(module))) {}
 

@@ -4,7 +4,7 @@ them load what we export of each family.
 
     tools/check_fine_tuning.py book.txt
 
-It needs torch, transformers and peft, and downloads the model (270 MB), so ./run test leaves it out.
+It needs torch, transformers and peft, and downloads 270 MB, so ./run test leaves it out.
 """
 
 import argparse
@@ -145,7 +145,9 @@ def check_exports(scratch: Path) -> bool:
         base, merged, adapter = FIXTURES / name, scratch / name, scratch / f"{name}-adapter"
         outputs = ["--export", merged, "--export-adapter", adapter]
         ours = train_gpt(*training, "--init", base, "--lora-rank", 2, *outputs)[-1]["val_loss"]
-        losses = [loss_on_text(model, held_out, 16) for model in (load(merged), load(base, adapter))]
+        losses = [
+            loss_on_text(model, held_out, 16) for model in (load(merged), load(base, adapter))
+        ]
         passed &= agree(f"their loss with our {name}, merged and not", [ours, ours], losses)
     return passed
 

@@ -16,7 +16,11 @@ sg::Tensor keep_nucleus(const sg::Tensor& probabilities, double share) {
   double least = std::ranges::max(sorted);
   std::erase_if(sorted, [&](double probability) { return probability < floor; });
   std::ranges::sort(sorted, std::greater());
-  for (std::size_t i = 0; i < sorted.size() && share > 0; share -= sorted[i++]) least = sorted[i];
+  for (const double probability : sorted) {
+    if (share <= 0) break;
+    least = probability;
+    share -= probability;
+  }
   return sg::where(probabilities >= least, probabilities, 0);
 }
 

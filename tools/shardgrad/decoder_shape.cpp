@@ -45,7 +45,7 @@ DecoderShape read_decoder_shape(const std::filesystem::path& path) {
           .positions = INFINITY,
           .block = block,
           .root = (vocab + 1) * width + own_head,
-          .kept_per_token = 2 * width + 2 * queries + 2 * keys + 4 * hidden};
+          .kept_per_token = 2 * width + 2 * queries + 2 * keys + 3 * hidden};
 }
 
 }  // namespace tools

@@ -72,7 +72,7 @@ TEST(Step, LaunchesLittlePerBlock) {
   std::cout << "kernels per block: " << per_block
             << ", and besides: " << one.kernel_launches - per_block << '\n';
   EXPECT_EQ(two.matmuls - one.matmuls, 4 * 3);
-  EXPECT_LE(per_block, 45);
+  EXPECT_LE(per_block, 15);  // with no cast of a weight or a bias among them
 }
 
 void reduce_and_read(ProcessGroup& world) {
