@@ -48,15 +48,17 @@ def measure(command: list[str], environment: dict[str, str] | None = None) -> An
 def machine_limits(threads: int) -> dict[str, float]:
     flags = ["--benchmark_filter=small_op", "--benchmark_format=json"]
     environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
-    report = json.loads(output_of([str(PROGRAMS / "bench_kernels"), *flags], environment))
+    # On a shared machine one try can find half of the peak.
+    command = [str(PROGRAMS / "bench_kernels"), *flags]
+    reports = [json.loads(output_of(command, environment)) for _ in range(5)]
     limits = {
-        key: float(report["context"][key]) / 1e9
+        key: max(float(report["context"][key]) for report in reports) / 1e9
         for key in ("fp32_flops", "bf16_flops", "bytes_per_second")
     }
     print(
         f"peak: {limits['fp32_flops']:.0f} GFLOP/s in fp32, {limits['bf16_flops']:.0f} in bf16; "
         f"memory: {limits['bytes_per_second']:.0f} GB/s; "
-        f"a small op with its backward: {report['benchmarks'][0]['real_time']:.0f} ns\n"
+        f"a small op with its backward: {reports[-1]['benchmarks'][0]['real_time']:.0f} ns\n"
     )
     return limits
 
