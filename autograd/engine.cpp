@@ -51,6 +51,11 @@ class Pass {
     return with_tag(wrap(pending(edge).sum), port_of(edge), state(edge));
   }
   void at_end(std::function<void()> callback) { callbacks_.push_back(std::move(callback)); }
+  bool is_inner() const { return is_inner_; }
+  bool awaits(const Node* node) const {
+    const auto found = states_.find(node);
+    return found != states_.end() && found->second.users > 0;
+  }
   bool needs(const Edge& edge) { return edge.node && state(edge).needed; }
 
   /// Memory that holds the gradient so far, if any, and that nobody else can see.
@@ -275,6 +280,7 @@ class Pass {
   const char* op_;
   BackwardOptions options_;
   bool capturing_;
+  bool is_inner_ = current != nullptr;
   bool detect_anomaly_ = modes().anomaly;
   split::Group summed_over_;  // what the gradients that are being added have been summed over
   std::vector<Edge> roots_;
@@ -284,6 +290,12 @@ class Pass {
   std::vector<Pending> pending_;
   std::deque<std::function<void()>> callbacks_;
 };
+
+bool is_inner_backward() { return Pass::current != nullptr && Pass::current->is_inner(); }
+
+bool awaits_gradient(const Tensor& leaf) {
+  return Pass::current != nullptr && Pass::current->awaits(impl_of(leaf).origin.node.get());
+}
 
 kernels::Sink Access::sink(autograd::Backward& backward, std::size_t input) {
   return backward.needs_grad(input) ? backward.pass_.sink(backward.node_.inputs[input])

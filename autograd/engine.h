@@ -32,3 +32,12 @@ std::vector<Tensor> grad(const std::vector<Tensor>& outputs, const std::vector<T
 void on_backward_end(std::function<void()> callback);
 
 }  // namespace shardgrad::autograd
+
+namespace shardgrad::detail {
+
+/// Whether the running pass was started from within another.
+bool is_inner_backward();
+/// Whether the running pass has yet to run an op that uses this leaf.
+bool awaits_gradient(const Tensor& leaf);
+
+}  // namespace shardgrad::detail

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <memory>
 #include <utility>
@@ -31,6 +32,9 @@ class HookList {
     const auto& entry = entries_.emplace_back(std::make_shared<Entry>(Entry{std::move(hook)}));
     return HookHandle(std::shared_ptr<bool>(entry, &entry->active));
   }
+
+  /// Makes the hook that was added last run first.
+  void move_last_to_front() { std::rotate(entries_.begin(), entries_.end() - 1, entries_.end()); }
 
   bool empty() const { return entries_.empty(); }
 

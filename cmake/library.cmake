@@ -5,18 +5,18 @@ set(SHARDGRAD_FOLDERS core kernels autograd nn optim distributed)
 file(GLOB SHARDGRAD_PUBLIC_HEADERS CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}
   autograd/*.h autograd/ops/*.h nn/*.h optim/*.h distributed/training/*.h)
 list(REMOVE_ITEM SHARDGRAD_PUBLIC_HEADERS
-  autograd/anomaly.h autograd/leaf.h autograd/node.h autograd/placement.h
-  autograd/tensor_impl.h autograd/ops/support.h optim/gradients.h optim/state_reader.h
+  autograd/anomaly.h autograd/leaf.h autograd/node.h autograd/partial_sums.h
+  autograd/placement.h autograd/tensor_impl.h autograd/ops/support.h optim/gradients.h optim/state_reader.h
   optim/whole_matrices.h
   distributed/training/choices.h distributed/training/rates.h distributed/training/reporter.h
   distributed/training/review.h distributed/training/memory_check.h distributed/training/records.h
-  distributed/training/saver.h distributed/training/time_limit.h)
+  distributed/training/exact.h distributed/training/saver.h distributed/training/time_limit.h)
 list(PREPEND SHARDGRAD_PUBLIC_HEADERS
   core/cuda.h core/device.h core/dtype.h core/error.h core/file.h core/json.h core/memory.h
   core/scalar.h core/scoped.h core/shape.h core/trace.h
   kernels/threads.h
   distributed/data/dataset.h distributed/data/loader.h distributed/data/sampler.h
-  distributed/state/checkpoint.h)
+  distributed/state/checkpoint.h distributed/state/hash.h)
 
 # These are public too, and can also be included without their folder: "shardgrad/distributed/ddp.h".
 set(SHARDGRAD_SHORT_HEADERS
@@ -114,8 +114,15 @@ set(kernel_optimisation -O3)
 if(SHARDGRAD_SANITIZE)
   set(kernel_optimisation -O1)
 endif()
+list(APPEND kernel_optimisation -fno-math-errno -fno-trapping-math -fwrapv)
+# Which elements fall in a vector loop's tail depends on the shards. A compiler may fuse other
+# multiplications and additions there than in the loop's body, so in Adam it fuses none.
+take_sources(kernels/cpu/adam BATCH 1 NO_PRECOMPILED_HEADERS
+  OPTIONS ${kernel_optimisation} -ffp-contract=off)
+set_property(SOURCE ${PROJECT_SOURCE_DIR}/kernels/cuda/multi_tensor.cu PROPERTY COMPILE_OPTIONS
+  --fmad=false)
 take_sources(kernels/cpu/ BATCH 4 NO_PRECOMPILED_HEADERS
-  OPTIONS ${kernel_optimisation} -fno-math-errno -fno-trapping-math -ffp-contract=fast -fwrapv)
+  OPTIONS ${kernel_optimisation} -ffp-contract=fast)
 # Flags are parsed once, and CLI11 is slow to optimise.
 take_sources(distributed/training/command_line BATCH 1 OPTIONS $<$<CONFIG:Release>:-Og>)
 take_sources("core/(json|safetensors)|nn|optim|distributed/(launching|data|strategies|state|training)"

@@ -54,6 +54,12 @@ struct SumOfSquares {
   const Array& total;
 };
 
+/// Adds the same squares to `bins`, the int64 counts that square_bins.h explains.
+struct BinSquares {
+  std::span<const Array> arrays;
+  const Array& bins;
+};
+
 /// Multiplies every element by `factor`, a float64 scalar.
 struct Scale {
   std::span<const Array> arrays;

@@ -1,5 +1,7 @@
 #include "shardgrad/kernels/launch.h"
 
+#include "shardgrad/kernels/same_bits.h"
+
 namespace shardgrad::kernels {
 
 namespace {
@@ -29,7 +31,7 @@ bool can_convolve(Device device, const ConvolutionProblem& problem) {
     if (device.type == DeviceType::cuda)
       return cuda::cudnn_objection(detail::Gpu::of(device), problem).empty();
   }
-  return true;
+  return !same_bits_asked();  // oneDNN's sums depend on its threads
 }
 
 void copy(const Array& from, const Array& to) {

@@ -4,17 +4,17 @@
 
 #include "shardgrad/autograd/ops/creation.h"
 #include "shardgrad/autograd/ops/elementwise.h"
-#include "shardgrad/autograd/tensor_impl.h"
+#include "shardgrad/autograd/partial_sums.h"
+#include "shardgrad/kernels/same_bits.h"
+#include "shardgrad/kernels/square_bins.h"
 #include "shardgrad/optim/gradients.h"
 
 namespace shardgrad {
 namespace {
 
-using Groups = std::vector<std::shared_ptr<detail::ShardGroup>>;
-
 /// Gradients that one kernel can take together.
 struct Part {
-  Groups groups;
+  detail::PartialSums::Groups groups;
   Device device;
   bool duplicate;
   std::vector<detail::Array> grads;
@@ -39,36 +39,19 @@ std::vector<Part> parts_of(const std::vector<Tensor>& parameters) {
   return parts;
 }
 
-/// Numbers that have yet to be summed over their groups.
-class PartialSums {
- public:
-  void add(const Groups& groups, const Tensor& value) {
-    const auto same = std::ranges::find(sums_, groups, &Sum::groups);
-    if (same == sums_.end()) return sums_.push_back({groups, value});
-    same->value += value.to(same->value.device());
+/// The same bits however the gradients are sharded.
+Tensor norm_from_bins(const std::vector<Part>& parts) {
+  using kernels::SquareBins;
+  detail::PartialSums sums;
+  for (const Part& part : parts) {
+    const detail::Array bins = kernels::zeros({SquareBins::count}, int64, part.device);
+    if (!part.duplicate) kernels::launch(part.device, kernels::BinSquares{part.grads, bins});
+    sums.add(part.groups, detail::wrap(bins));
   }
-
-  /// Those with the most groups go first. They then join the sums that pipeline stages without the
-  /// parameter have too, so all ranks of a group run the same collectives.
-  Tensor total() && {
-    while (true) {
-      const auto longest =
-          std::ranges::max_element(sums_, {}, [](const Sum& sum) { return sum.groups.size(); });
-      if (longest->groups.empty()) return longest->value;
-      const auto [groups, value] = *longest;
-      sums_.erase(longest);
-      groups.front()->sum_over_ranks(detail::array_of(value));
-      add({groups.begin() + 1, groups.end()}, value);
-    }
-  }
-
- private:
-  struct Sum {
-    Groups groups;
-    Tensor value;
-  };
-  std::vector<Sum> sums_;
-};
+  const Tensor bins = std::move(sums).total();
+  return tensor(std::sqrt(SquareBins::total(bins.to_vector<std::int64_t>())),
+                {.dtype = float64, .device = bins.device()});
+}
 
 }  // namespace
 
@@ -83,7 +66,8 @@ void detail::scale_gradients(const std::vector<Tensor>& parameters, const Tensor
 Tensor optim::grad_norm(const std::vector<Tensor>& parameters) {
   if (parameters.empty()) return zeros({}, {.dtype = float64});
   const TraceScope span("grad_norm", "optimizer");
-  PartialSums sums;
+  if (kernels::same_bits_asked()) return norm_from_bins(parts_of(parameters));
+  detail::PartialSums sums;
   for (const Part& part : parts_of(parameters)) {
     const detail::Array squares = kernels::zeros({}, float64, part.device);
     if (!part.duplicate) kernels::launch(part.device, kernels::SumOfSquares{part.grads, squares});

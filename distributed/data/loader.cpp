@@ -9,6 +9,7 @@
 #include "shardgrad/core/scoped.h"
 #include "shardgrad/distributed/data/balancer.h"
 #include "shardgrad/distributed/data/sampler.h"
+#include "shardgrad/kernels/same_bits.h"
 #include "shardgrad/kernels/threads.h"
 #include "shardgrad/optim/state_reader.h"
 
@@ -44,6 +45,7 @@ class LoaderState {
                  .seed = options.seed,
                  .weights = std::move(options.sample_weights)}),
         balancer(group),
+        rank(group.rank()),
         ranks(group.size()),
         workers(options.num_workers) {}
 
@@ -57,6 +59,7 @@ class LoaderState {
   dist::DataLoaderOptions options;
   dist::DistributedSampler sampler;
   Balancer balancer;
+  int rank;
   int ranks;
   Position next_loop;
   Position reached;
@@ -114,39 +117,75 @@ class Epoch {
   }
 
  private:
-  void request() {
-    const dist::DataLoaderOptions& options = loader_->options;
-    const std::int64_t total = std::min(options.global_batch, loader_->length() - requested_);
-    const Share share = loader_->balancer.share_of(total);
-    std::vector<std::int64_t> indices;
-    for (std::int64_t i = share.or_filler().first; i < share.or_filler().end(); ++i)
-      indices.push_back(sampler_[requested_ + i]);
-
+  /// A batch for a share of the next `total` samples, still without tensors.
+  Batch describe(std::int64_t samples, std::int64_t total) const {
     Batch batch;
-    batch.weight = dist::GlobalCount{total, loader_->ranks}.weight(share.count);
-    batch.samples = share.count;
+    batch.weight = dist::GlobalCount{total, loader_->ranks}.weight(samples);
+    batch.samples = samples;
+    batch.global_samples = total;
     const std::int64_t pass = *loader_->pass;
     batch.step_ = derive_key(pass == 0 ? key_ : derive_key(~key_, pass), requested_);
-    batch.first_sample_ = share.or_filler().first;
-    batch.padded_ = options.padded;
+    batch.padded_ = loader_->options.padded;
+    return batch;
+  }
+
+  /// Returns what gives `batch` these rows of the global batch, on any thread.
+  std::function<Batch()> fetcher(Batch batch, Share rows) {
+    std::vector<std::int64_t> indices;
+    for (std::int64_t i = rows.first; i < rows.end(); ++i)
+      indices.push_back(sampler_[requested_ + i]);
+    batch.first_sample_ = rows.first;
     // A dataset that augments its samples draws by their positions too, apart from the model.
     Generator generator;
     generator.counters = Generator::current().counters;
-    generator.enter_batch(BatchPosition{~batch.step_, batch.first_sample_, std::ssize(indices)});
+    generator.enter_batch(BatchPosition{~batch.step_, rows.first, rows.count});
     generator.batch.fetching = true;
 
+    return [=, &dataset = loader_->dataset, device = loader_->options.device] {
+      const Scoped numbers(Generator::current(), generator);
+      // Only the model's draws make a later loader with this seed go on to fresh numbers.
+      const Scoped<std::uint64_t> uncounted(LoopHistory::current().draws_in_batches, 0);
+      const std::vector<Tensor> tensors = dataset.get_all(indices);
+      Batch filled = batch;
+      filled.inputs = tensors[0];
+      if (tensors.size() > 1) filled.targets = tensors[1];
+      if (tensors.size() > 2) filled.others_.assign(tensors.begin() + 2, tensors.end());
+      return filled.with_each([&](const Tensor& tensor) { return as_samples(tensor, device); });
+    };
+  }
+
+  std::function<Batch()> share_fetcher(std::int64_t total) {
+    const Share share = loader_->balancer.share_of(total);
+    return fetcher(describe(share.count, total), share.or_filler());
+  }
+
+  /// The ranks take one microbatch each in every round. One for which none is left repeats the
+  /// first as filler, and so uses no parameter that the others leave alone.
+  std::function<Batch()> microbatch_fetcher(std::int64_t total) {
+    const std::int64_t size = loader_->options.microbatch;
+    std::vector<std::function<Batch()>> parts;
+    std::int64_t samples = 0;
+    for (std::int64_t round_start = 0; round_start < total; round_start += size * loader_->ranks) {
+      const std::int64_t first = round_start + size * loader_->rank;
+      const std::int64_t count = std::clamp<std::int64_t>(total - first, 0, size);
+      parts.push_back(fetcher(describe(count, total),
+                              count > 0 ? Share{first, count} : Share{0, std::min(size, total)}));
+      samples += count;
+    }
+    return [=, empty = describe(samples, total)] {
+      const auto same_bits = kernels::ask_for_same_bits();  // this may be a worker's thread
+      Batch batch = empty;
+      batch.microbatch_size = size;
+      for (const auto& fetch : parts) batch.parts_.push_back(fetch());
+      return batch;
+    };
+  }
+
+  void request() {
+    const dist::DataLoaderOptions& options = loader_->options;
+    const std::int64_t total = std::min(options.global_batch, loader_->length() - requested_);
     const auto fetch = std::make_shared<std::packaged_task<Batch()>>(
-        [batch, indices, generator, &dataset = loader_->dataset, device = options.device] {
-          const Scoped numbers(Generator::current(), generator);
-          // Only the model's draws make a later loader with this seed go on to fresh numbers.
-          const Scoped<std::uint64_t> uncounted(LoopHistory::current().draws_in_batches, 0);
-          const std::vector<Tensor> tensors = dataset.get_all(indices);
-          Batch filled = batch;
-          filled.inputs = tensors[0];
-          if (tensors.size() > 1) filled.targets = tensors[1];
-          if (tensors.size() > 2) filled.others_.assign(tensors.begin() + 2, tensors.end());
-          return filled.with_each([&](const Tensor& tensor) { return as_samples(tensor, device); });
-        });
+        options.microbatch > 0 ? microbatch_fetcher(total) : share_fetcher(total));
     waiting_.emplace_back(fetch->get_future());
     if (loader_->workers.empty()) {
       (*fetch)();
@@ -179,6 +218,12 @@ using detail::check;
 
 Batch Batch::microbatch(std::int64_t index, std::int64_t count) const {
   check(index >= 0 && index < count, "microbatch: there is no part {} of {}", index, count);
+  if (!parts_.empty()) {
+    check(count == microbatches(),
+          "microbatch: the loader has cut this batch into {} parts, not {}", microbatches(), count);
+    parts_[index].enter();
+    return parts_[index];
+  }
   const auto share = detail::Share::equal(samples, index, count);
   const detail::Share rows = share.or_filler();
   Batch part =
@@ -195,26 +240,36 @@ Batch Batch::to(Device device) const {
 }
 
 const Tensor& Batch::operator[](std::size_t position) const {
+  expect_own_tensors();
   check(position < tensor_count(), "Batch: there is no tensor {} among {}", position,
         tensor_count());
   if (position < 2) return position == 0 ? inputs : targets;
   return others_[position - 2];
 }
 
+void Batch::expect_own_tensors() const {
+  check(parts_.empty(),
+        "Batch: the loader's option microbatch puts the tensors in the batch's parts; take them "
+        "with microbatch(index, microbatches())");
+}
+
 void Batch::expect_tensors(std::size_t count) const {
+  expect_own_tensors();
   check(count == tensor_count(), "Batch: {0} tensors cannot be unpacked as {1}; use unpack<{0}>()",
         tensor_count(), count);
 }
 
 Batch Batch::with_each(const std::function<Tensor(const Tensor&)>& change) const {
   Batch changed = *this;
-  changed.inputs = change(inputs);
+  for (Batch& part : changed.parts_) part = part.with_each(change);
+  if (inputs.defined()) changed.inputs = change(inputs);
   if (targets.defined()) changed.targets = change(targets);
   for (Tensor& other : changed.others_) other = change(other);
   return changed;
 }
 
 void Batch::enter() const {
+  if (!parts_.empty()) return parts_[0].enter();
   detail::Generator::current().enter_batch(
       detail::BatchPosition{step_, first_sample_, inputs.size(0), samples == 0, padded_});
 }
@@ -224,6 +279,10 @@ DataLoader::DataLoader(Dataset dataset, const ProcessGroup& group, DataLoaderOpt
         options.global_batch);
   check(!options.padded || options.global_batch <= 1 << 16,
         "DataLoader: a padded batch can have at most 65536 samples, got {}", options.global_batch);
+  check(options.microbatch >= 0 && options.microbatch <= 1 << 30,
+        "DataLoader: microbatch must be from 0 to 2^30, got {}", options.microbatch);
+  check(options.microbatch == 0 || !options.balance,
+        "DataLoader: balance cannot be combined with microbatch, which fixes each rank's samples");
   check(!options.endless || dataset.size() > 0,
         "DataLoader: an endless loader needs at least one sample");
   check(options.num_workers >= 0 && options.num_workers <= 1024 && options.prefetch_factor > 0,

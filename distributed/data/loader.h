@@ -33,7 +33,13 @@ class Batch {
   /// 0 if the share is empty. The tensors then hold one filler sample, of weight 0, so that this
   /// rank runs the same collectives as the others.
   std::int64_t samples = 0;
+  /// Those of all ranks.
+  std::int64_t global_samples = 0;
+  /// The loader's option `microbatch`. If that is set, only the batch's parts have tensors.
+  std::int64_t microbatch_size = 0;
 
+  /// Under that option, the `count` that `microbatch` takes. It is the same on every rank.
+  std::int64_t microbatches() const { return std::ssize(parts_); }
   /// Part `index` of `count`, weighted so that the parts' losses add up to this batch's.
   /// Random numbers follow it until the next part or batch is taken.
   Batch microbatch(std::int64_t index, std::int64_t count) const;
@@ -53,6 +59,7 @@ class Batch {
 
   template <std::size_t Index>
   auto get() const {
+    expect_own_tensors();
     if (!others_.empty()) expect_tensors(2);  // the weight would be taken for the third tensor
     return std::get<Index>(std::tie(inputs, targets, weight));
   }
@@ -62,10 +69,12 @@ class Batch {
   void enter() const;
   std::size_t tensor_count() const { return (targets.defined() ? 2 : 1) + others_.size(); }
   void expect_tensors(std::size_t count) const;
+  void expect_own_tensors() const;
   /// A copy whose tensors have gone through `change`.
   Batch with_each(const std::function<Tensor(const Tensor&)>& change) const;
 
   std::vector<Tensor> others_;
+  std::vector<Batch> parts_;
   std::uint64_t step_ = 0;
   std::int64_t first_sample_ = 0;  // within the global batch
   bool padded_ = false;
@@ -95,6 +104,10 @@ struct DataLoaderOptions {
   /// Say so if samples are padded at the end of dimension 1, to a length that depends on which of
   /// them come together. A position's dropout then does not depend on that length.
   bool padded = false;
+  /// Cuts the global batch into microbatches of this many consecutive samples, and gives number c
+  /// to rank c mod N. Each is fetched by itself, so it is the same on any number of ranks. An exact
+  /// layout needs it.
+  std::int64_t microbatch = 0;
 };
 
 /// Divides global batches among the ranks. Which samples make up a step, and the random numbers

@@ -6,6 +6,7 @@
 
 #include "shardgrad/core/cuda/gpu.h"
 #include "shardgrad/kernels/launch.h"
+#include "shardgrad/kernels/same_bits.h"
 
 namespace shardgrad::detail {
 
@@ -241,7 +242,15 @@ Work Communicator::transfer(const Array& data, int from, int to, std::string_vie
 }
 
 void Communicator::sum_over_ranks(const Array& array) {
-  all_reduce(array, ReduceOp::sum, "sharded state").wait();
+  const bool needs_order = kernels::same_bits_asked() && is_floating_point(array.dtype());
+  if (!needs_order || array.device().type != DeviceType::cuda || !settings_.nccl)
+    return all_reduce(array, ReduceOp::sum, "sharded state").wait();
+  // NCCL adds in an order of its own choice, so in an exact run it only moves the terms.
+  const Array terms({size(), array.numel()}, array.dtype(), array.device());
+  gather_from_ranks(terms, array);
+  const Array total = kernels::clone(terms.select(0, 0), compute_type(array.dtype()));
+  for (int rank = 1; rank < size(); ++rank) kernels::write(terms.select(0, rank), {total, true});
+  kernels::copy(total, array.flat());
 }
 
 void Communicator::gather_from_ranks(const Array& all, const Array& own) {

@@ -4,8 +4,11 @@
 
 #include "shardgrad/autograd/ops/creation.h"
 #include "shardgrad/autograd/sharding.h"
+#include "shardgrad/autograd/tensor_impl.h"
 #include "shardgrad/core/check.h"
+#include "shardgrad/distributed/strategies/ordered_sum.h"
 #include "shardgrad/distributed/strategies/replicas.h"
+#include "shardgrad/kernels/same_bits.h"
 
 namespace shardgrad::detail {
 namespace {
@@ -21,12 +24,16 @@ std::function<void()> average_in(DType dtype, const Tensor& bucket, const dist::
 
 /// Backward writes gradients straight into flat buckets. As soon as a bucket and those before it
 /// are full, its all-reduce starts, and runs while backward goes on.
+///
+/// In an exact run the buckets of every backward go into an ordered sum instead, and the step's
+/// last backward gathers that sum into them.
 class Reducer {
  public:
   Reducer(const nn::Module& model, dist::ProcessGroup group, dist::DDPOptions options,
-          std::function<void()> check_parameters)
+          std::shared_ptr<OrderedSum> ordered, std::function<void()> check_parameters)
       : group_(std::move(group)),
         options_(std::move(options)),
+        ordered_(std::move(ordered)),
         settings_(model.call_settings()),
         check_parameters_(std::move(check_parameters)) {
     for (auto& [name, tensor] : held_here(model.named_parameters()))
@@ -38,6 +45,7 @@ class Reducer {
     Parameter& parameter = parameters_[index];
     parameter.written = true;
     if (!parameter.counted) return;
+    if (ordered_) OrderedSum::refuse_inner_backward();
     // A backward inside this backward adds to a gradient whose bucket may be on its way already.
     // What has been averaged is the same on all ranks, so the sum can be averaged once more.
     wait_for_buckets();
@@ -46,7 +54,7 @@ class Reducer {
 
   void on_gradient(std::size_t index) {
     Parameter& parameter = parameters_[index];
-    if (!settings_->sync) return sharding::run_gradient_hooks(parameter.tensor);
+    if (!settings_->sync && !ordered_) return sharding::run_gradient_hooks(parameter.tensor);
     if (!pass_.armed()) begin_pass();
     if (!parameter.slot.defined()) return;  // frozen since its forward
     if (!std::exchange(parameter.counted, true)) --buckets_[parameter.bucket].missing;
@@ -61,13 +69,17 @@ class Reducer {
     std::size_t bucket = 0;
     bool written = false;  // since the last average
     bool counted = false;  // towards its bucket, in this pass
+    bool used = false;     // by this rank, in the gradients that are being averaged or summed
   };
   struct Bucket {
     std::vector<Parameter*> members;
     std::int64_t elements = 0;
     Tensor flat;
+    Tensor own_total;  // this rank's part of an ordered sum
     std::size_t missing = 0;
-    std::function<void()> finish;  // set while it is being averaged
+    std::function<void()> finish;  // set while it is being averaged; it may set a next step
+
+    void take_next_step() { std::exchange(finish, nullptr)(); }
   };
 
   /// From the last parameter to the first, which is roughly the order of backward.
@@ -86,8 +98,13 @@ class Reducer {
     }
     for (Bucket& bucket : buckets_) {
       const Tensor& first = bucket.members[0]->tensor;
-      bucket.flat = zeros({bucket.elements}, {.dtype = first.dtype(), .device = first.device()});
-      sharding::count_as(bucket.flat, MemoryKind::gradients);
+      const auto buffer = [&](std::int64_t elements) {
+        Tensor made = zeros({elements}, {.dtype = first.dtype(), .device = first.device()});
+        sharding::count_as(made, MemoryKind::gradients);
+        return made;
+      };
+      bucket.flat = buffer(round_up(bucket.elements, ordered_ ? group_.size() : 1));
+      if (ordered_) bucket.own_total = buffer(bucket.flat.numel() / group_.size());
       std::int64_t offset = 0;
       for (Parameter* member : bucket.members) {
         member->slot = bucket.flat.slice(0, offset, offset + member->tensor.numel())
@@ -115,6 +132,7 @@ class Reducer {
     for (Bucket& bucket : buckets_) bucket.missing = bucket.members.size();
     launched_ = 0;
     needs_second_round_ = false;
+    begins_sum_ = !ordered_ || std::exchange(ordered_->begins_step, false);
     pass_.arm([this] { end_pass(); }, [this] { finish_round(); });
   }
 
@@ -123,15 +141,29 @@ class Reducer {
     for (const Parameter* member : bucket.members) {
       if (!member->tensor.grad().defined()) member->slot.zero_();
     }
+    const std::string label = "the gradients from " + bucket.members.back()->name;
+    if (ordered_) return add_in_order(bucket, label);
     bucket.finish = options_.comm_hook
                         ? options_.comm_hook(bucket.flat, group_)
-                        : average_in(bucket.flat.dtype(), bucket.flat, group_,
-                                     "the gradients from " + bucket.members.back()->name);
+                        : average_in(bucket.flat.dtype(), bucket.flat, group_, label);
+  }
+
+  void add_in_order(Bucket& bucket, const std::string& label) {
+    // The terms that arrive are as large as the bucket, so only one bucket is on its way at a time.
+    if (launched_ > 1) buckets_[launched_ - 2].take_next_step();
+    const auto add =
+        ordered_->add(array_of(bucket.flat), array_of(bucket.own_total), begins_sum_, label);
+    bucket.finish = [=, this, &bucket] {
+      add();
+      if (!settings_->sync) return;
+      bucket.finish = [work = group_.all_gather_async(bucket.flat, bucket.own_total,
+                                                      label)]() mutable { work.wait(); };
+    };
   }
 
   void wait_for_buckets() {
     for (Bucket& bucket : buckets_) {
-      if (bucket.finish) std::exchange(bucket.finish, nullptr)();
+      while (bucket.finish) bucket.take_next_step();
     }
   }
 
@@ -140,12 +172,23 @@ class Reducer {
     wait_for_buckets();
   }
 
+  /// The next backward then writes over the buckets, and does not add to them.
+  void clear_for_next_term() {
+    finish_round();
+    for (const Parameter& parameter : parameters_) {
+      if (parameter.slot.defined()) parameter.tensor.set_grad({});
+    }
+  }
+
   void end_pass() {
     while (launched_ < buckets_.size()) launch_next();  // those that waited for an unused parameter
     std::vector<bool> used_here;
     used_here.reserve(parameters_.size());
-    for (const Parameter& p : parameters_)
-      used_here.push_back(p.written && p.tensor.grad().defined());
+    for (Parameter& p : parameters_) {
+      p.used = (p.used && !begins_sum_) || (p.written && p.tensor.grad().defined());
+      used_here.push_back(p.used);
+    }
+    if (ordered_ && !settings_->sync) return clear_for_next_term();
     UsageVote vote(group_, std::move(used_here));
     finish_round();
 
@@ -167,23 +210,27 @@ class Reducer {
 
   dist::ProcessGroup group_;
   dist::DDPOptions options_;
+  std::shared_ptr<OrderedSum> ordered_;
   std::shared_ptr<const nn::CallSettings> settings_;
   std::function<void()> check_parameters_;
   std::vector<Parameter> parameters_;
   std::vector<Bucket> buckets_;
   std::size_t launched_ = 0;
   bool needs_second_round_ = false;
+  bool begins_sum_ = true;
   OncePerBackward pass_;
 };
 
 }  // namespace
 
 void attach_ddp(const std::shared_ptr<nn::Module>& model, const dist::ProcessGroup& group,
-                const dist::DDPOptions& options) {
+                const dist::DDPOptions& options, std::shared_ptr<OrderedSum> ordered) {
   check(options.bucket_cap_mb >= 0, "DDP: bucket_cap_mb cannot be negative, got {}",
         options.bucket_cap_mb);
-  const auto reducer =
-      std::make_shared<Reducer>(*model, group, options, prepare_for_averaging("DDP", model, group));
+  check(!options.comm_hook || !kernels::same_bits_asked(),
+        "DDP: --exact cannot be combined with a comm_hook, whose sums depend on the ranks");
+  const auto reducer = std::make_shared<Reducer>(*model, group, options, std::move(ordered),
+                                                 prepare_for_averaging("DDP", model, group));
 
   // The model owns the reducer, which owns the parameters, so their callbacks must not own it in
   // turn.

@@ -28,9 +28,11 @@ struct DDPOptions {
 }  // namespace dist
 
 namespace detail {
+class OrderedSum;
+/// With `ordered`, every backward is added to that sum, and nothing is averaged.
 void attach_ddp(const std::shared_ptr<nn::Module>& model, const dist::ProcessGroup& group,
-                const dist::DDPOptions& options);
-}
+                const dist::DDPOptions& options, std::shared_ptr<OrderedSum> ordered = {});
+}  // namespace detail
 
 namespace dist {
 

@@ -6,6 +6,7 @@
 #include "shardgrad/core/cuda.h"
 #include "shardgrad/distributed/launching/run.h"
 #include "shardgrad/distributed/training/choices.h"
+#include "shardgrad/kernels/same_bits.h"
 #include "shardgrad/kernels/threads.h"
 
 namespace shardgrad::training {
@@ -34,10 +35,18 @@ void check_fields(const Layout& layout) {
                                             {"tp", layout.tp, 1},
                                             {"pp", layout.pp, 1},
                                             {"accumulate", layout.accumulate, 1},
+                                            {"microbatch", layout.microbatch, 0},
                                             {"threads", layout.threads, 0}}) {
     check(value >= least && value <= 1 << 30, "Layout: {} must be from {} to 2^30, got {}", field,
           least, value);
   }
+  check(!layout.exact || layout.microbatch > 0,
+        "--exact needs --microbatch M, the number of samples that are computed together");
+  check(layout.exact || layout.microbatch == 0,
+        "--microbatch needs --exact; without that, --accumulate divides a batch");
+  check(!layout.exact || layout.strategy != "dp",
+        "--exact cannot be combined with --strategy dp, which divides each microbatch among its "
+        "replicas; use ddp");
 }
 
 dist::Backend backend_named(const std::string& name) {
@@ -62,6 +71,7 @@ int Layout::run(const std::function<void(dist::ProcessGroup&)>& body) const {
         if (link_speed > 0 || link_latency > 0)
           world.configure(
               {.simulated_link = dist::Link{link_latency, link_speed > 0 ? link_speed : INFINITY}});
+        const auto same_bits = exact ? kernels::ask_for_same_bits() : nullptr;
         body(world);
         world.barrier();  // leaving would wait for a stalled rank without a limit
       },
@@ -118,8 +128,9 @@ std::string Layout::describe(const dist::ProcessGroup& world) const {
   const std::string workers = strategy == "dp"
                                   ? counted(static_cast<int>(devices_for(world).size()), "replica")
                                   : counted(world.size(), "rank");
-  return fmt::format("{} on {} ({}), {}, {}", name, workers, world.backend(chosen), hardware,
-                     tf32 ? precision + " with TF32" : precision);
+  return fmt::format("{} on {} ({}), {}, {}{}", name, workers, world.backend(chosen), hardware,
+                     tf32 ? precision + " with TF32" : precision,
+                     exact ? fmt::format(", exact in microbatches of {}", microbatch) : "");
 }
 
 }  // namespace shardgrad::training

@@ -44,6 +44,10 @@ struct Layout {
   /// What decides the model's size, for the message if it cannot fit. `CommandLine` fills it with
   /// the whole-number flags that were given.
   std::string sizes;
+  /// The same bits under any strategy, number of ranks, stages and threads; see docs/exact.md.
+  bool exact = false;
+  /// With `exact`, the consecutive samples of the global batch that are computed together.
+  std::int64_t microbatch = 0;
 
   /// Runs `body` on every rank, prints its error if it throws, and returns a status for `main`.
   int run(const std::function<void(dist::ProcessGroup&)>& body) const;

@@ -9,7 +9,39 @@
 #include "shardgrad/autograd/split/tag.h"
 #include "shardgrad/core/check.h"
 #include "shardgrad/core/random.h"
+#include "shardgrad/distributed/training/exact.h"
 #include "shardgrad/optim/gradients.h"
+
+namespace shardgrad::detail {
+
+/// The parts in which a model takes this rank's share of a batch.
+struct Microbatches {
+  Microbatches(const training::DistributedModel& model, const dist::Batch& batch)
+      : model(model),
+        batch(batch),
+        count(model.layout().exact ? batch.microbatches() : model.layout().accumulate) {
+    check(batch.microbatch_size == model.layout().microbatch,
+          "--exact: the loader's option microbatch is {}, but must be the layout's, {}",
+          batch.microbatch_size, model.layout().microbatch);
+  }
+
+  dist::Batch operator[](std::int64_t index) const {
+    return batch.microbatch(index, count).to(model.device());
+  }
+
+  void run(const std::function<Tensor(std::int64_t)>& loss) const {
+    std::optional<BufferWatch> buffers;
+    if (model.layout().exact) buffers.emplace(model.module());
+    model.run_microbatches(count, loss);
+    if (buffers) buffers->check_unchanged();
+  }
+
+  const training::DistributedModel& model;
+  const dist::Batch& batch;
+  std::int64_t count;
+};
+
+}  // namespace shardgrad::detail
 
 namespace shardgrad::training {
 
@@ -48,13 +80,15 @@ struct Term {
   std::int64_t times;
 };
 
-Tensor zero_totals(std::int64_t count, const DistributedModel& model) {
-  return zeros({count}, {.dtype = float64, .device = model.device()});
+Tensor zero_totals(const Shape& shape, const DistributedModel& model) {
+  return zeros(shape, {.dtype = float64, .device = model.device()});
 }
 
-dist::Batch microbatch_for(const DistributedModel& model, const dist::Batch& batch,
-                           std::int64_t index) {
-  return batch.microbatch(index, model.layout().accumulate).to(model.device());
+/// Adds each row of a matrix to `sums`, strictly one after the other.
+std::vector<double> add_rows(std::vector<double> sums, const Tensor& rows) {
+  const std::vector<double> values = rows.to_vector<double>();
+  for (std::size_t i = 0; i < values.size(); ++i) sums[i % sums.size()] += values[i];
+  return sums;
 }
 
 /// Puts a model in eval mode, and afterwards each of its modules back in the mode that it had.
@@ -83,21 +117,30 @@ class EvalMode {
 BatchLoss compute_gradients(const DistributedModel& model, const dist::Batch& batch,
                             const LossFunction& loss, const optim::GradScaler* scaler) {
   enum : std::uint8_t { weighted_loss, counted, samples };
-  const Tensor totals = zero_totals(3, model);
+  const detail::Microbatches parts(model, batch);
+  const bool exact = model.layout().exact;
+  const int ranks = model.data_group().size();
+  // In an exact run each microbatch has a row of its own, so the all-reduce adds only zeros to it.
+  const Tensor rows = zero_totals({exact ? parts.count * ranks : 1, 3}, model);
   model.module().zero_grad();
   model.has_averaged_a_scalar();
   // Averaging divides by the ranks only after backward. In fp16 that is too late: a rank's larger
   // gradients would overflow where one rank's do not.
-  const double headroom = model.layout().dtype() == float16 ? model.data_group().size() : 1;
-  model.step([&](std::int64_t index) {
-    const dist::Batch part = microbatch_for(model, batch, index);
+  const double headroom = model.layout().dtype() == float16 && !exact ? ranks : 1;
+  parts.run([&](std::int64_t index) {
+    const dist::Batch part = parts[index];
     const Autocast precision(model.layout().dtype());
     const Mean mean = loss(part);
     const Term term("the loss", mean, part, model, model.has_averaged_a_scalar());
     const double share =
         term.times == 0 ? 0 : static_cast<double>(term.times) / static_cast<double>(part.samples);
-    const Tensor weighted = term.sum * (part.weight * share);
+    // An exact run sums where others average, so its weights hold no number of ranks.
+    const double weight =
+        exact ? static_cast<double>(part.samples) / static_cast<double>(part.global_samples)
+              : part.weight;
+    const Tensor weighted = term.sum * (weight * share);
     if (model.reports_loss()) {
+      const Tensor totals = rows[exact ? index * ranks + model.data_group().rank() : 0];
       totals[weighted_loss] += weighted.detach();
       totals[counted].add_(term.count, term.times);
       totals[samples] += part.samples;
@@ -105,10 +148,10 @@ BatchLoss compute_gradients(const DistributedModel& model, const dist::Batch& ba
     const Tensor lowered = headroom == 1 ? weighted : weighted / headroom;
     return scaler != nullptr ? scaler->scale(lowered) : lowered;
   });
-  totals[weighted_loss] /= model.data_group().size();
-  model.world().all_reduce_async(totals, dist::ReduceOp::sum, "the loss").wait();
+  if (!exact) rows[0][weighted_loss] /= ranks;
+  model.world().all_reduce_async(rows, dist::ReduceOp::sum, "the loss").wait();
 
-  const std::vector<double> sums = totals.to_vector<double>();
+  const std::vector<double> sums = add_rows({0, 0, 0}, rows);
   check(sums[counted] >= 0 && std::isfinite(sums[counted]),
         "the loss's count must be finite and not negative, got {}", sums[counted]);
   const double correction = sums[counted] == 0 ? 0 : sums[samples] / sums[counted];
@@ -129,11 +172,12 @@ void Evaluation::add(const dist::Batch& batch) {
   const NoGrad no_grad;
   const Autocast precision(model_.layout().dtype());
   model_.has_averaged_a_scalar();
-  for (std::int64_t index = 0; index < model_.layout().accumulate; ++index) {
-    const dist::Batch part = microbatch_for(model_, batch, index);
+  const detail::Microbatches parts(model_, batch);
+  for (std::int64_t index = 0; index < parts.count; ++index) {
+    const dist::Batch part = parts[index];
     const auto sum_and_count = [&](const std::string& name, const Mean& mean, bool averaged) {
       const Term term(name, mean, part, model_, averaged);
-      if (term.times == 0) return zero_totals(2, model_);
+      if (term.times == 0) return zero_totals({2}, model_);
       return stack({term.sum.to(model_.device()).to(float64), term.count.to(float64)}) * term.times;
     };
     if (loss_) {
@@ -154,19 +198,28 @@ void Evaluation::add(const dist::Batch& batch) {
 
 void Evaluation::add(const std::string& name, const Tensor& sum_and_count) {
   Tensor& total = totals_[name];
-  total = total.defined() ? total + sum_and_count : sum_and_count;
+  if (!model_.layout().exact) {
+    total = total.defined() ? total + sum_and_count : sum_and_count;
+    return;
+  }
+  // The total is then that of all ranks, in the order of their microbatches.
+  const Tensor round = zero_totals({model_.data_group().size(), 2}, model_);
+  model_.data_group().all_gather_async(round, sum_and_count, "the score " + name).wait();
+  const std::vector so_far = total.defined() ? total.to_vector<double>() : std::vector<double>(2);
+  total = from_data(add_rows(so_far, round)).to(model_.device());
 }
 
 Scores Evaluation::scores() const {
   // Ranks with different metrics then get an error, since the labels of a collective must be equal.
   std::string label = "the scores";
-  std::vector<Tensor> totals{zero_totals(2, model_)};
+  std::vector<Tensor> totals{zero_totals({2}, model_)};
   for (const auto& [name, total] : totals_) {
     label += ' ' + name;
     totals.push_back(total);
   }
   const Tensor all = stack(totals);
-  model_.data_group().all_reduce_async(all, dist::ReduceOp::sum, label).wait();
+  if (!model_.layout().exact)
+    model_.data_group().all_reduce_async(all, dist::ReduceOp::sum, label).wait();
 
   Scores scores;
   std::int64_t row = 0;

@@ -53,7 +53,8 @@ struct StateBytes {
     const double copies =
         static_cast<double>(world.size()) / static_cast<double>(layout.tp * layout.pp);
     if (strategy == "fsdp") return weights + gradients + moments;
-    if (strategy == "zero2") return copies * weights + gradients + moments;
+    if (strategy == "zero2" || (strategy == "zero1" && layout.exact))
+      return copies * weights + gradients + moments;
     if (strategy == "zero1") return copies * (weights + gradients) + moments;
     return copies * (weights + gradients + moments) /
            static_cast<double>(std::max<std::int64_t>(layout.shard_size, 1));
@@ -112,10 +113,12 @@ void check_step_fits(const training::DistributedModel& model, const optim::Optim
       sample_bytes += static_cast<double>(tensor.numel() * element_size(tensor.dtype()));
     check_fits(samples * sample_bytes, cpu, layout, world, batch, "lower it");
   }
-  const double activations =
-      samples * task.activation_bytes / static_cast<double>(layout.accumulate);
-  check_fits(state + activations, model.device(), layout, world, batch,
-             "lower it, raise --accumulate, or pass --recompute");
+  const double at_once = layout.exact ? std::min(samples, static_cast<double>(layout.microbatch)) *
+                                            model.data_group().size()
+                                      : samples / static_cast<double>(layout.accumulate);
+  check_fits(state + at_once * task.activation_bytes, model.device(), layout, world, batch,
+             layout.exact ? "lower --microbatch, or pass --recompute"
+                          : "lower it, raise --accumulate, or pass --recompute");
 }
 
 std::int64_t least_checkpoint_bytes(const nn::Module& model, const optim::Optimizer& optimizer) {

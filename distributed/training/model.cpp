@@ -4,7 +4,10 @@
 
 #include "shardgrad/autograd/checkpoint.h"
 #include "shardgrad/core/check.h"
+#include "shardgrad/distributed/strategies/ordered_sum.h"
+#include "shardgrad/distributed/training/exact.h"
 #include "shardgrad/distributed/training/memory_check.h"
+#include "shardgrad/kernels/same_bits.h"
 
 namespace shardgrad::training {
 
@@ -27,11 +30,13 @@ struct DistributedModel::Calls {
     bool called_model = false;
   };
   std::optional<Microbatch> microbatch;
+  bool in_step = false;
   std::atomic<bool> averaged_a_scalar = false;  // replicas run on threads of their own
 };
 
 DistributedModel::DistributedModel(const Layout& layout, const dist::ProcessGroup& world)
     : layout_(layout),
+      same_bits_(layout.exact ? kernels::ask_for_same_bits() : nullptr),
       world_(world),
       strategy_(layout.strategy_for(world)),
       device_(layout.device_for(world)),
@@ -61,14 +66,36 @@ void DistributedModel::split(nn::Module& model, const ModelPlan& plan) {
 dist::FSDPOptions DistributedModel::sharding(const ModelPlan& plan) const {
   using enum dist::ShardingStrategy;
   // ZeRO-1 and ZeRO-2 keep the weights whole, so a 16-bit copy would only add to them.
-  const bool lowered = layout_.dtype() != float32 && !strategy_.starts_with("zero");
+  // Gathering in 16 bits rounds the norms and embeddings too, which DDP does not.
+  const bool lowered =
+      layout_.dtype() != float32 && !strategy_.starts_with("zero") && !layout_.exact;
+  // An exact run reduces every microbatch, so ZeRO-1's whole gradients would be of no use.
+  const dist::ShardingStrategy first_stage = layout_.exact ? zero2 : zero1;
   return {
       .auto_wrap_policy = plan.units,
       .mixed_precision = {.param_dtype = lowered ? std::optional(layout_.dtype()) : std::nullopt},
-      .sharding_strategy = strategy_ == "zero1"   ? zero1
+      .sharding_strategy = strategy_ == "zero1"   ? first_stage
                            : strategy_ == "zero2" ? zero2
                                                   : full,
       .shard_size = static_cast<int>(layout_.shard_size)};
+}
+
+void DistributedModel::sum_in_order(const std::shared_ptr<nn::Module>& model,
+                                    const ModelPlan& plan) {
+  detail::check_ranks_are_alike(world_, device_);
+  pipeline_.exact_ = true;
+  const bool is_whole = strategy_ == "single" || strategy_ == "ddp";
+  const int shard_size =
+      strategy_ == "hsdp" ? static_cast<int>(layout_.shard_size) : data_group().size();
+  ordered_ = std::make_shared<detail::OrderedSum>(
+      data_group(), is_whole ? 1 : shard_size,
+      [calls = calls_] { return calls->in_step && !calls->microbatch; });
+  if (is_whole) {
+    detail::attach_ddp(model, data_group(), {.bucket_cap_mb = layout_.bucket_mb}, ordered_);
+  } else {
+    detail::attach_fsdp(model, data_group(), sharding(plan), ordered_);
+  }
+  detail::refuse_batch_statistics(*model);
 }
 
 void DistributedModel::adopt(std::shared_ptr<nn::Module> model) {
@@ -84,7 +111,16 @@ bool DistributedModel::has_averaged_a_scalar() const {
 }
 
 void DistributedModel::step(const std::function<Tensor(std::int64_t)>& loss) const {
-  step_(layout_.accumulate, [&](std::int64_t microbatch, const Tensor& received) {
+  check(!layout_.exact,
+        "--exact: step cannot know the microbatches; take the gradients with compute_gradients");
+  run_microbatches(layout_.accumulate, loss);
+}
+
+void DistributedModel::run_microbatches(std::int64_t count,
+                                        const std::function<Tensor(std::int64_t)>& loss) const {
+  const detail::Scoped stepping(calls_->in_step, true);
+  if (ordered_) ordered_->begins_step = true;
+  step_(count, [&](std::int64_t microbatch, const Tensor& received) {
     return run_until_output(received, [&] { return loss(microbatch); });
   });
 }

@@ -15,6 +15,10 @@
 #include "shardgrad/distributed/strategies/tensor_parallel/tensor_parallel.h"
 #include "shardgrad/distributed/training/layout.h"
 
+namespace shardgrad::detail {
+struct Microbatches;
+}
+
 namespace shardgrad::training {
 
 /// How a model may be divided. Data parallelism needs none of it.
@@ -52,6 +56,7 @@ class DistributedModel {
   /// Forward and backward of the layout's microbatches, after which the gradients are averaged.
   /// `loss` calls the model and returns the weighted loss of one microbatch. In a pipeline only the
   /// last stage has an output, so on the others `loss` ends at its call of the model.
+  /// An exact layout refuses it, and needs `compute_gradients`.
   void step(const std::function<Tensor(std::int64_t microbatch)>& loss) const;
   /// Runs `score` in the same way, once and without gradients. Every stage gets its result.
   Tensor evaluate(const std::function<Tensor()>& score) const;
@@ -76,6 +81,7 @@ class DistributedModel {
   void expect_one_stage() const;
 
  private:
+  friend detail::Microbatches;
   struct Calls;
 
   template <class T>
@@ -89,7 +95,8 @@ class DistributedModel {
       return dist::DataParallel<T>(make_if_it_fits, layout_.devices_for(world_));
     const nn::Handle<T> model = make_if_it_fits();
     split(*model, plan);
-    if (strategy_ == "single") return dist::Parallel<T>(model);
+    if (layout_.exact) sum_in_order(model.shared(), plan);
+    if (layout_.exact || strategy_ == "single") return dist::Parallel<T>(model);
     if (strategy_ == "ddp")
       return dist::DDP<T>(model, data_group(), {.bucket_cap_mb = layout_.bucket_mb});
     return dist::FSDP<T>(model, data_group(), sharding(plan));
@@ -97,16 +104,20 @@ class DistributedModel {
   void check_size(const nn::Module& model) const;
   void split(nn::Module& model, const ModelPlan& plan);
   dist::FSDPOptions sharding(const ModelPlan& plan) const;
+  void sum_in_order(const std::shared_ptr<nn::Module>& model, const ModelPlan& plan);
+  void run_microbatches(std::int64_t count, const std::function<Tensor(std::int64_t)>& loss) const;
   void adopt(std::shared_ptr<nn::Module> model);
   Tensor run_until_output(const Tensor& received, const std::function<Tensor()>& loss) const;
 
   Layout layout_;
+  std::shared_ptr<const void> same_bits_;
   dist::ProcessGroup world_;
   std::string strategy_;
   Device device_;
   dist::Mesh mesh_;
   dist::Pipeline pipeline_;
   std::shared_ptr<Calls> calls_;
+  std::shared_ptr<detail::OrderedSum> ordered_;
   std::shared_ptr<nn::Module> module_;
   std::function<void(std::int64_t, const dist::Pipeline::Forward&)> step_;
 };

@@ -40,6 +40,13 @@ std::string logged_metrics(const training::Scores& scores) {
   return members;
 }
 
+std::string logged_hashes(const dist::WeightsHash& hash) {
+  std::string tensors;
+  for (const auto& [name, digits] : hash.tensors)
+    tensors += (tensors.empty() ? "" : ",") + to_json_text(name) + ':' + to_json_text(digits);
+  return fmt::format(R"(,"weights_hash":"{}","tensor_hashes":{{{}}})", hash.whole, tensors);
+}
+
 /// For a person: "test_accuracy" of 0.5 reads "held-out accuracy 50.00%".
 std::string shown_scores(const training::Scores& scores, const char* separator) {
   std::string text = scores.contains("val_loss")
@@ -151,15 +158,17 @@ void Reporter::validation(std::int64_t step, const training::Scores& scores, boo
                   best ? " (the best so far)" : ""));
 }
 
-void Reporter::finish(const training::Scores& scores, const std::vector<std::int64_t>& peak_bytes) {
+void Reporter::finish(const training::Scores& scores, const std::vector<std::int64_t>& peak_bytes,
+                      const std::optional<dist::WeightsHash>& hash) {
   std::string peaks;
   for (const std::int64_t bytes : peak_bytes)
     peaks += (peaks.empty() ? "" : ",") + std::to_string(bytes);
-  log(fmt::format(R"({{"val_loss":{},"peak_bytes":[{}]{}}})", logged_loss(scores), peaks,
-                  logged_metrics(scores)));
+  log(fmt::format(R"({{"val_loss":{},"peak_bytes":[{}]{}{}}})", logged_loss(scores), peaks,
+                  logged_metrics(scores), hash ? logged_hashes(*hash) : ""));
   say(shown_scores(scores, "\n"));
   say(fmt::format("peak tensor memory {:.1f} MB per rank",
                   megabytes(std::ranges::max(peak_bytes))));
+  if (hash) say("weights hash " + hash->whole);
 }
 
 void Reporter::say(const std::string& text) {

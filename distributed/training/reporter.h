@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "shardgrad/distributed/state/hash.h"
 #include "shardgrad/distributed/training/trainer.h"
 
 namespace shardgrad::detail {
@@ -30,7 +31,8 @@ class Reporter {
   void open_log(std::int64_t steps_done, bool validates_again);
   void step(const training::StepRecord& record, std::int64_t peak_bytes);
   void validation(std::int64_t step, const training::Scores& scores, bool best);
-  void finish(const training::Scores& scores, const std::vector<std::int64_t>& peak_bytes);
+  void finish(const training::Scores& scores, const std::vector<std::int64_t>& peak_bytes,
+              const std::optional<dist::WeightsHash>& hash);
   void say(const std::string& text);
   void warn(const std::string& text);
 

@@ -7,6 +7,7 @@
 #include "shardgrad/autograd/ops/reductions.h"
 #include "shardgrad/autograd/tensor_impl.h"
 #include "shardgrad/core/file.h"
+#include "shardgrad/core/random.h"
 #include "shardgrad/distributed/state/folder.h"
 #include "shardgrad/nn/cross_sample.h"
 
@@ -36,6 +37,8 @@ void check_settings(const training::Settings& settings, const training::Layout& 
   check(layout.accumulate <= std::max<std::int64_t>(settings.batch, 4096),
         "--accumulate {} is over the limit, which is --batch ({}) or 4096, whichever is larger",
         layout.accumulate, settings.batch);
+  check(!settings.balance || !layout.exact,
+        "--exact cannot be combined with --balance, which divides each batch by timing");
   // Ranks that share a model must divide each batch alike.
   check(!settings.balance || (layout.tp * layout.pp == 1 && layout.strategy != "dp"),
         "--balance cannot be combined with --tp, --pp or --strategy dp");
@@ -94,8 +97,11 @@ std::vector<std::string> review(const training::DistributedModel& model,
   std::vector<std::string> warnings;
   if (!settings.resume.empty() && settings.save.empty() && task.steps != 0 && task.epochs != 0)
     warnings.emplace_back("--resume without --save: no checkpoint of this run will be written");
+  if (model.layout().exact && model.layout().accumulate > 1)
+    warnings.emplace_back(
+        "--accumulate has no effect with --exact: --microbatch divides the batch");
   for (const nn::Module* module : nn::cross_sample_modules(model.module())) {
-    if (model.layout().accumulate == 1 || !module->training()) continue;
+    if (model.layout().accumulate == 1 || model.layout().exact || !module->training()) continue;
     warnings.push_back(fmt::format(
         "BatchNorm ('{}') takes its statistics over each microbatch and not over the whole batch, "
         "so the result depends on --accumulate and on the number of ranks",
@@ -106,6 +112,10 @@ std::vector<std::string> review(const training::DistributedModel& model,
 }
 
 bool has_ignored_targets(const dist::Batch& batch) {
+  if (batch.microbatches() > 0) {
+    const Scoped same_position(Generator::current().batch, Generator::current().batch);
+    return has_ignored_targets(batch.microbatch(0, batch.microbatches()));
+  }
   return batch.targets.defined() && batch.targets.dtype() == int64 &&
          any(batch.targets == CrossEntropyOptions().ignore_index).item<bool>();
 }

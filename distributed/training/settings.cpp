@@ -35,6 +35,9 @@ void CommandLine::add(Layout& layout) {
   integer("--pp", layout.pp, "Pipeline stages; --accumulate sets the microbatches", 1, 1024);
   choice("--schedule", layout.schedule, "Of the pipeline", choices::schedule);
   real("--bucket-mb", layout.bucket_mb, "The size of ddp's buckets, in MiB");
+  toggle("--exact", layout.exact, "The same bits on any layout; it needs --microbatch");
+  integer("--microbatch", layout.microbatch,
+          "With --exact, the consecutive samples that are computed together");
   choice("--backend", layout.backend, "Detected by default", choices::backend);
   choice("--device", layout.device, "By default cuda if every rank has a card of its own",
          choices::device);

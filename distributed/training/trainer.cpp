@@ -8,6 +8,7 @@
 #include "shardgrad/core/memory.h"
 #include "shardgrad/core/random.h"
 #include "shardgrad/distributed/state/trace.h"
+#include "shardgrad/distributed/training/exact.h"
 #include "shardgrad/distributed/training/memory_check.h"
 #include "shardgrad/distributed/training/rates.h"
 #include "shardgrad/distributed/training/records.h"
@@ -24,15 +25,16 @@ using detail::check;
 
 namespace {
 
-dist::DataLoaderOptions loading(const Settings& settings) {
+dist::DataLoaderOptions loading(const Settings& settings, const Layout& layout) {
   return {.global_batch = settings.batch,
           .seed = static_cast<std::uint64_t>(settings.seed),
           .num_workers = static_cast<int>(settings.workers),
-          .balance = settings.balance};
+          .balance = settings.balance && !layout.exact,  // `review` refuses both, by their flags
+          .microbatch = layout.microbatch};
 }
 
-dist::DataLoaderOptions loading(const Settings& settings, const Task& task) {
-  dist::DataLoaderOptions options = loading(settings);
+dist::DataLoaderOptions loading(const Settings& settings, const Layout& layout, const Task& task) {
+  dist::DataLoaderOptions options = loading(settings, layout);
   options.shuffle = task.shuffle;
   options.endless = task.endless && task.data.size() > 0;
   options.padded = task.padded;
@@ -89,12 +91,14 @@ class Trainer::Run {
   optim::Optimizer& optimizer_;
   Settings settings_;
   Task task_;
-  dist::DataLoader loader_{task_.data, model_.data_group(), loading(settings_, task_)};
+  dist::DataLoader loader_{task_.data, model_.data_group(),
+                           loading(settings_, model_.layout(), task_)};
   std::int64_t steps_ = task_.steps.value_or(task_.epochs.value_or(0) * loader_.size());
   detail::Rates rates_{optimizer_, task_.schedule};
   optim::GradScaler scaler_{{.enabled = model_.layout().dtype() == float16}};
   detail::ValidationRecord validations_{task_.best_by};
   detail::DataRecord data_;
+  detail::ExactRecord exact_{model_};
   std::optional<detail::Reporter> reporter_;  // on rank 0
   std::optional<StopSignals> signals_;
   detail::TimeLimit time_limit_{settings_.time_limit};
@@ -134,6 +138,7 @@ Trainer::Run::Run(DistributedModel model, optim::Optimizer& optimizer, Settings 
   checkpoints().add("loader", loader_);
   checkpoints().add("validations", validations_, dist::Spread::replicated);
   checkpoints().add("training_data", data_);
+  checkpoints().add("exact_conditions", exact_, dist::Spread::replicated);
 }
 
 std::optional<Scores> Trainer::Run::fit() {
@@ -175,6 +180,7 @@ void Trainer::Run::resume() {
   if (settings_.save == settings_.resume) saved_step_ = step_;
   if (data_.has_changed())
     warn("the training data differs, in content or in order, from that of this checkpoint");
+  for (const std::string& difference : exact_.differences()) warn(difference);
   for (const std::string& part : resumed.from_one_rank)
     warn(fmt::format("'{}' differed between the ranks of another layout; all get rank 0's", part));
 }
@@ -334,7 +340,7 @@ std::optional<Scores> Trainer::Run::evaluate(const dist::Dataset& dataset, bool 
   const detail::Scoped first_loop(detail::LoopHistory::current(), detail::LoopHistory());
   Evaluation evaluation(model_, task_.loss, task_.metrics);
   for (const dist::Batch& batch :
-       dist::DataLoader(dataset, model_.data_group(), loading(settings_))) {
+       dist::DataLoader(dataset, model_.data_group(), loading(settings_, model_.layout()))) {
     evaluation.add(batch);
     if (!stoppable || !signals_) continue;
     agree_on_stopping();
@@ -342,7 +348,8 @@ std::optional<Scores> Trainer::Run::evaluate(const dist::Dataset& dataset, bool 
   }
   Scores scores = evaluation.scores();
   for (const auto& [name, value] : scores) {
-    check(name != "step" && name != "loss" && name != "peak_bytes",
+    check(name != "step" && name != "loss" && name != "peak_bytes" &&
+              (!model_.layout().exact || (name != "weights_hash" && name != "tensor_hashes")),
           "Trainer: a metric cannot be named {}, which the log uses itself", name);
     check(name != "val_loss" || std::isfinite(value),
           "the validation loss is {} after step {}: training has diverged", value, step_);
@@ -356,7 +363,9 @@ void Trainer::Run::report_end(const Scores& scores) {
     own.push_back(memory_stats(device).peak_bytes);
   const Tensor peaks = empty({world_.size() * std::ssize(own)}, {.dtype = int64});
   world_.all_gather(peaks, from_data(own));
-  if (reporter_) reporter_->finish(scores, peaks.to_vector<std::int64_t>());
+  std::optional<dist::WeightsHash> hash;
+  if (model_.layout().exact) hash = dist::weights_hash(model_.module());
+  if (reporter_) reporter_->finish(scores, peaks.to_vector<std::int64_t>(), hash);
 }
 
 Trainer::Trainer(const DistributedModel& model, optim::Optimizer& optimizer,

@@ -7,6 +7,7 @@ namespace shardgrad::kernels::cpu {
 void run(const Map& kernel);
 void run(const Sum& kernel);
 void run(const SumOfSquares& kernel);
+void run(const BinSquares& kernel);
 void run(const Scale& kernel);
 void run(const TopK& kernel);
 void run(const Matmul& kernel);

@@ -6,6 +6,7 @@
 #include "shardgrad/kernels/cpu/parallel.h"
 #include "shardgrad/kernels/launch.h"
 #include "shardgrad/kernels/matrices.h"
+#include "shardgrad/kernels/same_bits.h"
 
 namespace shardgrad::kernels::cpu {
 namespace {
@@ -23,6 +24,7 @@ std::string_view asked_for() {
 bool suits_onednn(const Array& a, const Array& b) {
   static const std::string asked(asked_for());
   if (!onednn_multiplies(a.dtype()) || (a.dim() == 3 && a.dtype() != float32)) return false;
+  if (same_bits_asked()) return false;  // oneDNN divides the depth among its threads
   if (asked != "automatic") return asked == "onednn";
 #ifdef __x86_64__
   if (__builtin_cpu_is("amd") == 0) return true;

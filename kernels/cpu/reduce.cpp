@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <limits>
 #include <numeric>
 #include <utility>
@@ -9,6 +10,7 @@
 #include "shardgrad/kernels/cpu/parallel.h"
 #include "shardgrad/kernels/cpu/rows.h"
 #include "shardgrad/kernels/cpu/simd.h"
+#include "shardgrad/kernels/square_bins.h"
 
 namespace shardgrad::kernels::cpu {
 namespace {
@@ -77,6 +79,26 @@ void rank_best(const T* values, bool largest, std::int64_t k, Ranking<T>& rankin
   std::partial_sort(ranking.begin(), ranking.begin() + k, ranking.end(), before);
 }
 
+template <class T>
+void bin_squares(const Strand& elements, std::int64_t n, std::int64_t* shared_bins) {
+  std::array<std::uint64_t, SquareBins::count> bins{};
+  alignas(64) std::array<T, block> buffer;
+  for (std::int64_t done = 0; done < n; done += block) {
+    const std::int64_t count = std::min(block, n - done);
+    const T* values = load(elements + done, count, buffer.data());
+    const auto add = [&](std::int64_t first, std::int64_t size) {
+      const auto term = SquareBins::term_of(size, [=](int i) { return double{values[first + i]}; });
+      bins[term.bin] += term.units;
+    };
+    const std::int64_t rest = count % SquareBins::group;
+    for (std::int64_t i = 0; i < count - rest; i += SquareBins::group) add(i, SquareBins::group);
+    add(count - rest, rest);
+  }
+  for (int bin = 0; bin < SquareBins::count; ++bin) {
+    if (bins[bin] != 0) std::atomic_ref(shared_bins[bin]) += static_cast<std::int64_t>(bins[bin]);
+  }
+}
+
 }  // namespace
 
 void run(const Sum& kernel) {
@@ -112,6 +134,18 @@ void run(const SumOfSquares& kernel) {
           with_real(float64, add_up);  // only the squares may be too large
       });
   *kernel.total.data<double>() += std::accumulate(partial.begin(), partial.end(), 0.0);
+}
+
+void run(const BinSquares& kernel) {
+  const auto length = [&](std::int64_t item) { return kernel.arrays[item].numel(); };
+  parallel_for_blocks(std::ssize(kernel.arrays), 32 * block, length,
+                      [&](auto item, auto first, auto n, auto /*number*/) {
+                        const Array& array = kernel.arrays[item];
+                        with_real(array.dtype(), [&]<class T>() {
+                          bin_squares<T>(Strand(array) + first, n,
+                                         kernel.bins.data<std::int64_t>());
+                        });
+                      });
 }
 
 void run(const Scale& kernel) {

@@ -9,6 +9,7 @@
 #include "shardgrad/kernels/cuda/matmul.h"
 #include "shardgrad/kernels/cuda/plan_cache.h"
 #include "shardgrad/kernels/matrices.h"
+#include "shardgrad/kernels/same_bits.h"
 
 // cuBLASLt is column-major, and so sees each of our matrices transposed. It is asked for
 // outᵀ = bᵀ aᵀ: its A is our b, and its B our a.
@@ -74,7 +75,9 @@ void* address(const Array& x) { return x.defined() ? x.bytes().data() : nullptr;
 
 /// The largest power of two, up to the 256 that the heuristic would assume, that divides `bytes`.
 std::uint32_t alignment_of(std::uintptr_t bytes) {
-  return std::uint32_t{1} << std::countr_zero(bytes | 256);
+  // The algorithm depends on it, and a strategy's flat buffers align a matrix to less than that.
+  const std::uintptr_t most = same_bits_asked() ? 16 : 256;
+  return std::uint32_t{1} << std::countr_zero(bytes | most);
 }
 
 std::uint32_t alignment_of(const void* start) {

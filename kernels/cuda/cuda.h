@@ -11,6 +11,7 @@ using detail::Gpu;
 void run(Gpu& gpu, const Map& kernel);
 void run(Gpu& gpu, const Sum& kernel);
 void run(Gpu& gpu, const SumOfSquares& kernel);
+void run(Gpu& gpu, const BinSquares& kernel);
 void run(Gpu& gpu, const Scale& kernel);
 void run(Gpu& gpu, const TopK& kernel);
 void run(Gpu& gpu, const Matmul& kernel);

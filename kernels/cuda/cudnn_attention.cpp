@@ -5,6 +5,7 @@
 #include "shardgrad/kernels/cuda/plan_cache.h"
 #include "shardgrad/kernels/cuda/vendor_alignment.h"
 #include "shardgrad/kernels/launch.h"
+#include "shardgrad/kernels/same_bits.h"
 
 namespace shardgrad::kernels::cuda {
 namespace {
@@ -90,8 +91,9 @@ class Arguments {
   std::vector<std::pair<Array, Array>> late_copies_;
 };
 
-std::unique_ptr<CudnnGraph> backward_graph(const CudnnTarget& target,
-                                           const AttentionLayout& layout) {
+/// Null if there is none.
+std::unique_ptr<CudnnGraph> deterministic_backward(const CudnnTarget& target,
+                                                   const AttentionLayout& layout) {
   const Shape& query = layout.query.shape;
   constexpr std::int64_t tile = 64;
   const std::int64_t scores = query[0] * query[1] * detail::round_up(query[2], tile) *
@@ -102,7 +104,7 @@ std::unique_ptr<CudnnGraph> backward_graph(const CudnnTarget& target,
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): not every card and version has it
     }
   }
-  return CudnnGraph::make(target, layout, AttentionPass::backward);
+  return nullptr;
 }
 
 /// Both graphs, or why there are none.
@@ -110,12 +112,15 @@ struct AttentionPlan {
   std::unique_ptr<CudnnGraph> forward;
   std::unique_ptr<CudnnGraph> backward;
   std::string objection;
+  bool repeats = true;  // bit for bit
 };
 
 AttentionPlan make_plan(const CudnnTarget& target, const AttentionLayout& layout) {
   try {
     AttentionPlan plan{CudnnGraph::make(target, layout, AttentionPass::forward),
-                       backward_graph(target, layout)};
+                       deterministic_backward(target, layout)};
+    plan.repeats = plan.backward != nullptr;
+    if (!plan.repeats) plan.backward = CudnnGraph::make(target, layout, AttentionPass::backward);
     // This shows that cuDNN can compile here. Backward waits for its first use: inference has none.
     plan.forward->compile();
     return plan;
@@ -136,7 +141,9 @@ class Cudnn {
 
   std::string objection(const AttentionLayout& layout) {
     const std::scoped_lock lock(mutex_);
-    return plan_for(layout).objection;
+    const AttentionPlan& plan = plan_for(layout);
+    return plan.repeats || !same_bits_asked() ? plan.objection
+                                              : "--exact needs a deterministic backward";
   }
 
   void run(const AttentionLayout& layout, std::unique_ptr<CudnnGraph> AttentionPlan::* graph,

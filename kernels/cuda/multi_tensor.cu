@@ -2,6 +2,7 @@
 
 #include "shardgrad/kernels/adam_step.h"
 #include "shardgrad/kernels/cuda/threads.cuh"
+#include "shardgrad/kernels/square_bins.h"
 
 // Kernels over many tensors at once. Their table travels as a kernel parameter, which needs no
 // upload, and each block takes one chunk of one tensor.
@@ -107,6 +108,30 @@ __global__ void __launch_bounds__(block_size)
   if (threadIdx.x == 0) by_block[blockIdx.x] = total;
 }
 
+using Bin = unsigned long long;  // what atomicAdd takes
+
+/// Sums of integers are the same in any order, so here atomics do no harm.
+__global__ void __launch_bounds__(block_size)
+    bin_squares(const __grid_constant__ Table<Span> table, Bin* all_bins) {
+  __shared__ Bin bins[SquareBins::count];
+  for (unsigned bin = threadIdx.x; bin < SquareBins::count; bin += blockDim.x) bins[bin] = 0;
+  __syncthreads();
+  const auto part = table.chunk_of_block();
+  const Span& span = part.entry;
+  constexpr std::int64_t group = SquareBins::group;
+  for (std::int64_t first = part.begin + threadIdx.x * group;
+       first < part.begin + chunk && first < span.count; first += blockDim.x * group) {
+    const SquareBins::Term term =
+        SquareBins::term_of(span.count - first < group ? span.count - first : group,
+                            [&](int i) { return read<double>(span.elements, first + i); });
+    atomicAdd(&bins[term.bin], Bin{term.units});
+  }
+  __syncthreads();
+  for (unsigned bin = threadIdx.x; bin < SquareBins::count; bin += blockDim.x) {
+    if (bins[bin] != 0) atomicAdd(&all_bins[bin], bins[bin]);
+  }
+}
+
 template <class T>
 __global__ void __launch_bounds__(block_size)
     scale(const __grid_constant__ Table<Span> table, const double* factor) {
@@ -171,6 +196,12 @@ void run(Gpu& gpu, const SumOfSquares& kernel) {
     next += grid.blocks.x;
   });
   run(gpu, Sum{by_block, {kernel.total, true}});
+}
+
+void run(Gpu& gpu, const BinSquares& kernel) {
+  for_each_table(spans_of(kernel.arrays), [&]<class T>(const Table<Span>& table, Grid grid) {
+    enqueue(gpu, bin_squares, grid, table, elements_of(kernel.bins).as<Bin>());
+  });
 }
 
 void run(Gpu& gpu, const Scale& kernel) {

@@ -65,7 +65,7 @@ const std::vector<Step> on_features{
           0.1 * (floor(h + 0.3) + ceil(h - 0.3) - round(h))),
     PLAIN(remainder(h + 0.1, m.gain + 1) + 0.1 * floor_divide(h + 0.1, m.scale)),
     PLAIN(tril(h, 5) + 2 * triu(h, 4)),
-    PLAIN(h.to(float32).to(float64) * 0 + h.contiguous() * h.detach()),
+    PLAIN(h.to(float32).to(h.dtype()) * 0 + h.contiguous() * h.detach()),
     PLAIN(h.clone().mul_(m.gain).add_(h).sub_(m.scale).div_(2).clamp_(-1, 1)),
     PLAIN(zeros_like(h).copy_(h).masked_fill_(h > 1, 0.5) + h.clone().fill_(0.1) +
           h.clone().zero_()),

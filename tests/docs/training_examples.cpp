@@ -1,4 +1,4 @@
-// What the examples of docs/training.md take for granted, so that they compile.
+// What the examples of docs/training.md and docs/exact.md take for granted, so that they compile.
 
 #include <shardgrad/shardgrad.h>
 
@@ -37,6 +37,10 @@ void split(const sg::training::Layout& layout, const sg::dist::ProcessGroup& wor
 
 void own_loop(const sg::dist::ProcessGroup& world) {
 #include "training_5.inc"
+}
+
+void exact_loop(const sg::dist::ProcessGroup& world) {
+#include "exact_1.inc"
 }
 
 }  // namespace training_page

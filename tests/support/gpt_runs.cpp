@@ -55,6 +55,18 @@ void expect_same_run(const std::vector<json>& log, const std::vector<json>& expe
                   expected.back()["val_loss"], tolerance);
 }
 
+void expect_same_bits(std::vector<nlohmann::json> log, std::vector<nlohmann::json> expected) {
+  ASSERT_EQ(log.size(), expected.size());
+  ASSERT_TRUE(!log.empty() && log.back()["weights_hash"].is_string());
+  for (std::size_t i = 0; i < log.size(); ++i) {
+    for (const char* varying : {"ms", "peak_bytes"}) {
+      log[i].erase(varying);
+      expected[i].erase(varying);
+    }
+    ASSERT_EQ(log[i].dump(), expected[i].dump());
+  }
+}
+
 void expect_one_error(const Words& command, const std::string& cause) {
   const Outcome outcome = run(command);
   EXPECT_TRUE(outcome.status == 1 || outcome.status == 2) << outcome.status << ": " << outcome.err;

@@ -18,6 +18,9 @@ void expect_same_run(const std::vector<nlohmann::json>& log, const nlohmann::jso
 void expect_same_run(const std::vector<nlohmann::json>& log,
                      const std::vector<nlohmann::json>& expected, double tolerance);
 
+/// Two logs of --exact: all but the times and the memory is equal.
+void expect_same_bits(std::vector<nlohmann::json> log, std::vector<nlohmann::json> expected);
+
 /// The command fails, and says so once.
 void expect_one_error(const Words& command, const std::string& cause);
 

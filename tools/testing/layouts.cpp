@@ -38,7 +38,9 @@ History train(const Trainee& trainee, const dist::Dataset& data, const LayoutOpt
   History history{.states = {copy_of_state(model.module())}};
   for (const dist::Batch& batch :
        dist::DataLoader(data, model.data_group(),
-                        {.global_batch = options.batch.value_or(data.size()), .endless = true})) {
+                        {.global_batch = options.batch.value_or(data.size()),
+                         .endless = true,
+                         .microbatch = model.layout().microbatch})) {
     history.losses.push_back(compute_gradients(model, batch, loss).mean);
     optimizer->step();
     history.states.push_back(copy_of_state(model.module()));

@@ -2,13 +2,18 @@
 
 #include <algorithm>
 
+#include "shardgrad/autograd/engine.h"
 #include "shardgrad/autograd/sharding.h"
 #include "shardgrad/autograd/tensor_impl.h"
 #include "shardgrad/distributed/groups/communicator.h"
 #include "shardgrad/distributed/strategies/replicas.h"
+#include "shardgrad/kernels/square_bins.h"
 
 namespace shardgrad::detail {
 namespace {
+
+static_assert(flat_alignment % kernels::SquareBins::group == 0,
+              "an exact run's gradient norm would depend on where the shards end");
 
 Array& shard_grad(const Tensor& parameter) { return impl_of(parameter).shard->grad; }
 Array& whole_grad(const Tensor& parameter) { return leaf_of("FSDP", parameter).grad; }
@@ -37,13 +42,15 @@ FlatParameters::FlatParameters(std::string name, const std::vector<Tensor>& para
     : name_(std::move(name)),
       group_(Communicator::of(groups.shards)),
       copies_(groups.copies ? Communicator::of(*groups.copies) : nullptr),
+      ordered_(groups.ordered),
       keeps_whole_gradients_(options.sharding_strategy == dist::ShardingStrategy::zero1) {
   std::int64_t elements = 0;
   for (const Tensor& tensor : parameters) {
     members_.push_back({tensor, elements});
     elements += round_up(tensor.numel(), flat_alignment);
   }
-  const std::int64_t size = round_up(ceil_div(elements, group_->size()), flat_alignment);
+  const std::int64_t size = round_up(ceil_div(elements, group_->size()),
+                                     flat_alignment * (ordered_ && copies_ ? copies_->size() : 1));
   const DType dtype = parameters[0].dtype();
   const Device device = parameters[0].device();
   shard_ = flat_buffer(size, dtype, device, MemoryKind::weights);
@@ -92,6 +99,16 @@ Array FlatParameters::local_part(const Array& shard, const Member& member) {
 
 Array FlatParameters::own_shard(const Array& whole) const {
   return whole.narrow(0, shard_.numel() * group_->rank(), shard_.numel());
+}
+
+Array FlatParameters::own_total() const {
+  if (!copies_) return grad_shard_;
+  const std::int64_t size = grad_shard_.numel() / copies_->size();
+  return grad_shard_.narrow(0, size * copies_->rank(), size);
+}
+
+bool FlatParameters::awaits_gradients() const {
+  return std::ranges::any_of(members_, awaits_gradient, &Member::tensor);
 }
 
 bool FlatParameters::is_frozen() const {
@@ -161,21 +178,30 @@ void FlatParameters::start_reduce() {
   zero_up_to(gradients_.numel());
 
   grad_shard_.storage().acquire();
-  const bool shard_is_free = !has_gradients() || keeps_whole_gradients_;
-  const bool direct = shard_is_free && gradients_.dtype() == grad_shard_.dtype();
-  reduced_ = direct ? grad_shard_ : own_shard(gradients_);
-  reducing_ = group_->reduce_scatter(reduced_, gradients_, dist::ReduceOp::avg, name_);
+  if (ordered_) {
+    if (reduced_in_this_pass_) OrderedSum::refuse_inner_backward();
+    wait_for_reduction_ = ordered_->add(gradients_, own_total(), !has_gradients(), name_);
+    reduced_ = grad_shard_;
+  } else {
+    const bool shard_is_free = !has_gradients() || keeps_whole_gradients_;
+    const bool direct = shard_is_free && gradients_.dtype() == grad_shard_.dtype();
+    reduced_ = direct ? grad_shard_ : own_shard(gradients_);
+    wait_for_reduction_ = [work = group_->reduce_scatter(reduced_, gradients_, dist::ReduceOp::avg,
+                                                         name_)]() mutable { work.wait(); };
+  }
   reduced_in_this_pass_ = true;
 }
 
 void FlatParameters::finish_reduce() {
   if (!reduced_.defined()) return;
-  reducing_.wait();
+  wait_for_reduction_();
+  wait_for_reduction_ = nullptr;
   const Array reduced = std::exchange(reduced_, {});
   for (const Member& member : members_) {
     const Array home = local_part(grad_shard_, member);
     const Array fresh = local_part(reduced, member);
     if (Array& grad = shard_grad(member.tensor); grad.defined()) {
+      if (ordered_) continue;  // that sum has gone on from the earlier gradient
       kernels::map(kernels::functor::Add{}, {grad, fresh}, home);
       grad.move_onto(home);
       grad.storage().bump_version();
@@ -189,9 +215,10 @@ void FlatParameters::finish_reduce() {
 }
 
 void FlatParameters::start_sync() {
+  if (!std::exchange(unsynced_, false)) return;
   // What was averaged before is the same on all copies, so it can be averaged again.
-  if (std::exchange(unsynced_, false))
-    syncing_ = copies_->all_reduce(grad_shard_, dist::ReduceOp::avg, name_);
+  syncing_ = ordered_ ? copies_->all_gather(grad_shard_, own_total(), name_)
+                      : copies_->all_reduce(grad_shard_, dist::ReduceOp::avg, name_);
 }
 
 void FlatParameters::report_usage(std::vector<bool>& reached) const {

@@ -8,6 +8,7 @@
 
 #include "shardgrad/core/array.h"
 #include "shardgrad/distributed/strategies/fsdp/fsdp.h"
+#include "shardgrad/distributed/strategies/ordered_sum.h"
 #include "shardgrad/distributed/strategies/replicas.h"
 
 namespace shardgrad::detail {
@@ -15,6 +16,7 @@ namespace shardgrad::detail {
 struct ShardingGroups {
   dist::ProcessGroup shards;
   std::optional<dist::ProcessGroup> copies;  // under hybrid sharding: the owners of the same shard
+  std::shared_ptr<OrderedSum> ordered;       // in an exact run, which never keeps whole gradients
 };
 
 /// Parameters of one dtype, side by side in a padded buffer of which each rank keeps an equal
@@ -41,11 +43,14 @@ class FlatParameters {
   bool has_unreduced_gradients() const {
     return gradients_.storage().resident() && !reduced_.defined();
   }
+  /// Whether this pass has yet to reach a use of one of the parameters.
+  bool awaits_gradients() const;
   /// Averages what backward wrote, and adds this rank's part to the gradient's shard.
   void start_reduce();
   /// Also lets go of the whole gradient.
   void finish_reduce();
   /// Under hybrid sharding, averages over the copies what the shard has received since last time.
+  /// In an exact run each copy has summed a part of the shard, and they exchange those.
   void start_sync();
   void finish_sync() { syncing_.wait(); }
   /// Appends whether backward reached each parameter on this rank.
@@ -71,12 +76,14 @@ class FlatParameters {
   static Array whole_part(const Array& whole, const Member& member);
   static Array local_part(const Array& shard, const Member& member);
   Array own_shard(const Array& whole) const;
+  Array own_total() const;
   bool is_frozen() const;
   bool has_gradients() const;
 
   std::string name_;
   std::shared_ptr<Communicator> group_;
   std::shared_ptr<Communicator> copies_;
+  std::shared_ptr<OrderedSum> ordered_;
   bool keeps_whole_gradients_;
   std::vector<Member> members_;
 
@@ -89,7 +96,7 @@ class FlatParameters {
   Array grad_shard_;
   Array gradients_;
   Array reduced_;  // where the running reduce-scatter delivers
-  dist::Work reducing_;
+  std::function<void()> wait_for_reduction_;
   bool reduced_in_this_pass_ = false;
   bool unsynced_ = false;
   dist::Work syncing_;

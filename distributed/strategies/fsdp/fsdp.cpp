@@ -36,11 +36,11 @@ struct UnitRun {
 class Scheduler : public std::enable_shared_from_this<Scheduler> {
  public:
   Scheduler(const dist::ProcessGroup& group, dist::FSDPOptions options, const nn::Module& model,
-            std::function<void()> check_parameters)
+            std::shared_ptr<OrderedSum> ordered, std::function<void()> check_parameters)
       : options_(std::move(options)),
         settings_(model.call_settings()),
         check_parameters_(std::move(check_parameters)),
-        groups_{group},
+        groups_{.shards = group, .ordered = std::move(ordered)},
         forecast_(options_.prefetch),
         reductions_(group, settings_) {
     if (options_.shard_size == 0 || options_.shard_size == group.size()) return;
@@ -93,6 +93,9 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
     // Only ZeRO-1 has room for whole gradients to accumulate in.
     const bool defers =
         !settings_->sync && options_.sharding_strategy == dist::ShardingStrategy::zero1;
+    // An ordered sum takes each microbatch as one term, however often that has called the unit.
+    if (groups_.ordered && std::ranges::any_of(unit.buffers, &FlatParameters::awaits_gradients))
+      return;
     if (!defers && unit.state != UnitState::backward) reductions_.start(unit);
   }
 
@@ -247,10 +250,10 @@ void use_precision(const nn::Module& model, const dist::MixedPrecision& precisio
 }  // namespace
 
 void attach_fsdp(const std::shared_ptr<nn::Module>& model, const dist::ProcessGroup& group,
-                 const dist::FSDPOptions& options) {
+                 const dist::FSDPOptions& options, std::shared_ptr<OrderedSum> ordered) {
   check_options(options, group.size());
   check(!model->call_settings()->replicate, "FSDP: the model is already wrapped in DataParallel");
-  const auto scheduler = std::make_shared<Scheduler>(group, options, *model,
+  const auto scheduler = std::make_shared<Scheduler>(group, options, *model, std::move(ordered),
                                                      prepare_for_averaging("FSDP", model, group));
   use_precision(*model, options.mixed_precision);
   for (const UnitPlan& plan : partition_into_units(*model, options.auto_wrap_policy)) {

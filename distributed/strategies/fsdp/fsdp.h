@@ -59,9 +59,11 @@ struct FSDPOptions {
 }  // namespace dist
 
 namespace detail {
+class OrderedSum;
+/// With `ordered`, every backward is added to that sum, and nothing is averaged.
 void attach_fsdp(const std::shared_ptr<nn::Module>& model, const dist::ProcessGroup& group,
-                 const dist::FSDPOptions& options);
-}
+                 const dist::FSDPOptions& options, std::shared_ptr<OrderedSum> ordered = {});
+}  // namespace detail
 
 namespace dist {
 

@@ -8,6 +8,7 @@
 #include "shardgrad/core/random.h"
 #include "shardgrad/distributed/groups/differentiable.h"
 #include "shardgrad/distributed/strategies/pipeline/pipeline.h"
+#include "shardgrad/distributed/strategies/pipeline/tied_relay.h"
 #include "shardgrad/distributed/strategies/replicas.h"
 
 namespace shardgrad::dist {
@@ -85,21 +86,26 @@ Tensor Pipeline::pass_on(const std::function<Tensor(const Tensor&)>& forward) co
   return output;
 }
 
-void Pipeline::run(std::int64_t microbatches, const Forward& forward,
-                   const std::function<void(const Tensor&, bool)>& backward) const {
+void Pipeline::run(
+    std::int64_t microbatches, const Forward& forward,
+    const std::function<void(const std::function<void()>&, bool)>& run_backward) const {
   const std::vector<PipelineAction> actions =
       pipeline_actions(schedule_, group_.rank(), group_.size(), microbatches);
   if (std::exchange(*tied_are_summed_, false) && stage_.last) {
     for (const Tensor& parameter : tied_) parameter.set_grad({});  // the first stage keeps the sum
   }
 
+  detail::TiedRelay relay(exact_ ? tied_anywhere_ : std::vector<Tensor>(), stage_, group_, device_);
   std::vector<Tensor> outputs(microbatches);
   for (const PipelineAction& action : actions) {
     Tensor& output = outputs[action.microbatch];
     if (!action.backward) {
-      output = pass_on([&](const Tensor& input) { return forward(action.microbatch, input); });
+      output = pass_on([&](const Tensor& input) {
+        relay.send_with_gradient_of(input);
+        return forward(action.microbatch, input);
+      });
     } else if (stage_.last || output.requires_grad()) {  // the first stages may be frozen
-      backward(std::exchange(output, {}), action == actions.back());
+      run_backward([&] { relay.backward(std::exchange(output, {})); }, action == actions.back());
     }
   }
 }
@@ -131,7 +137,8 @@ void Pipeline::sum_tied_gradients() const {
     Work sending = group_.send_async(parameter.grad(), other, "a tied gradient");
     group_.recv_async(theirs, other, "a tied gradient").wait();
     sending.wait();
-    parameter.grad().add_(theirs);
+    if (!exact_) parameter.grad().add_(theirs);
+    if (exact_ && stage_.last) parameter.grad().copy_(theirs);
   }
 }
 

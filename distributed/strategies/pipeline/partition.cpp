@@ -142,6 +142,7 @@ void Pipeline::partition(nn::Module& model, const PipelinePlan& plan) {
     placement.duplicate = placement.tied && stage_.last;
     placed_.push_back(tensor);
     if (placement.tied) tied_.push_back(tensor);
+    if (entry.mapped().size() > 1) tied_anywhere_.push_back(tensor);
     set_placement(tensor, std::move(placement));
   }
 }

@@ -8,6 +8,10 @@
 #include "shardgrad/distributed/groups/process_group.h"
 #include "shardgrad/distributed/strategies/parallel.h"
 
+namespace shardgrad::training {
+class DistributedModel;
+}
+
 namespace shardgrad::dist {
 
 enum class PipelineSchedule : std::uint8_t {
@@ -65,9 +69,9 @@ class Pipeline {
   template <class T>
   void step(const Parallel<T>& model, std::int64_t microbatches, const Forward& forward) const {
     check_parameters(*model);
-    run(microbatches, forward, [&](const Tensor& output, bool last) {
+    run(microbatches, forward, [&](const std::function<void()>& backward, bool last) {
       const auto accumulating = model.no_sync(!last);
-      output.backward();
+      backward();
     });
     if (model.syncs()) settle_gradients();
   }
@@ -76,9 +80,10 @@ class Pipeline {
   Tensor evaluate(const std::function<Tensor(const Tensor& input)>& forward) const;
 
  private:
+  friend training::DistributedModel;
   void check_parameters(const nn::Module& model) const;
   void run(std::int64_t microbatches, const Forward& forward,
-           const std::function<void(const Tensor&, bool last)>& backward) const;
+           const std::function<void(const std::function<void()>&, bool last)>& run_backward) const;
   Tensor pass_on(const std::function<Tensor(const Tensor&)>& forward) const;
   void settle_gradients() const;
   void sum_tied_gradients() const;
@@ -88,7 +93,9 @@ class Pipeline {
   PipelineSchedule schedule_;
   Stage stage_;
   std::vector<Tensor> tied_;
-  std::vector<Tensor> placed_;  // of all stages
+  std::vector<Tensor> tied_anywhere_;  // the same, on the stages in between too
+  bool exact_ = false;                 // the first stage computes a tied weight's whole gradient
+  std::vector<Tensor> placed_;         // of all stages
   std::shared_ptr<bool> tied_are_summed_ = std::make_shared<bool>();
 };
 
