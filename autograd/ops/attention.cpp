@@ -106,6 +106,10 @@ kernels::ScoreNumbers numbers_for_scores(Shape scores, const Tensor& query, cons
     check(scores[0] == samples && (has_heads || scores.size() == 3),
           "{}: dropout on padded samples needs scores of [{}, heads, queries, keys], got {}", name,
           samples, scores);
+    const std::int64_t head_count = has_heads ? scores[1] : 1;
+    check(std::max(scores[-2], scores[-1]) <= 1 << 18 && head_count <= 1 << 10,
+          "{}: dropout on padded samples takes up to 2^18 positions and 1024 heads, got scores {}",
+          name, scores);
     // Strides that no padding changes. Without heads, the kernel takes the samples for them.
     numbers.query_stride = 1 << 18;
     numbers.head_stride = has_heads ? std::int64_t{1} << 36 : RandomKey::sample_spacing;
