@@ -7,6 +7,7 @@
 #include "shardgrad/autograd/ops/indexing.h"
 #include "shardgrad/core/check.h"
 #include "shardgrad/core/random.h"
+#include "shardgrad/core/scoped.h"
 
 namespace shardgrad::dist {
 
@@ -126,13 +127,21 @@ Dataset Dataset::cache() const {
       return entries[index];
     }
   };
-  return {size_, [source = *this, kept = std::make_shared<Cache>()](const Indices& indices) {
+  // Each rank first meets a sample in another step, so its random numbers must not follow the step.
+  const auto fetch = [source = *this,
+                      seed = detail::Generator::current().counters.seed](std::int64_t index) {
+    detail::Generator numbers{.counters = {seed}};
+    numbers.enter_batch(detail::BatchPosition{detail::derive_key(source.size(), index)});
+    const detail::Scoped own_numbers(detail::Generator::current(), numbers);
+    return source.get_all({index});
+  };
+  return {size_, [source = *this, fetch, kept = std::make_shared<Cache>()](const Indices& indices) {
             if (indices.empty()) return source.get_all(indices);
             std::vector<Tensors> samples;
             for (const std::int64_t index : indices) {
               Entry& entry = (*kept)[index];
               const std::scoped_lock lock(entry.mutex);
-              if (entry.sample.empty()) entry.sample = source.get_all({index});
+              if (entry.sample.empty()) entry.sample = fetch(index);
               samples.push_back(entry.sample);
             }
             return join_samples(samples, cat);

@@ -250,6 +250,23 @@ TEST(DataLoader, BalancingShrinksASlowRanksShareAndKeepsTheBatch) {
   });
 }
 
+TEST(Dataset, CachesTheSameNoiseWhicheverStepFetchesASampleFirst) {
+  support::on_ranks(1, [](sg::dist::ProcessGroup& world) {
+    const auto noise_after_loop = [&](std::uint64_t seed) {
+      const sg::dist::Dataset cached = sg::dist::Dataset(sg::zeros({6, 2}), sg::zeros({6}))
+                                           .map([](const std::vector<sg::Tensor>& all) {
+                                             return std::vector{sg::rand_like(all[0]), all[1]};
+                                           })
+                                           .cache();
+      for (const auto& batch :
+           sg::dist::DataLoader(cached, world, {.global_batch = 2, .shuffle = true, .seed = seed}))
+        EXPECT_FALSE(support::identical(batch.inputs[0], batch.inputs[1]));
+      return cached.get_all({0, 1, 2, 3, 4, 5})[0];
+    };
+    EXPECT_TRUE(support::identical(noise_after_loop(1), noise_after_loop(2)));
+  });
+}
+
 TEST(Dataset, CachesEachSampleOnceAndReadsMappedFiles) {
   const TemporaryFolder folder;
   write_file(folder / "bytes", "..abcdef");
