@@ -29,6 +29,9 @@ struct CallSettings {
   /// model must be one, and joins their outputs.
   std::function<std::vector<Tensor>(const std::vector<Tensor>& inputs, const CallReplica&)>
       replicate;
+  /// A pipeline calls it as each microbatch's backward starts. The strategy then takes part in that
+  /// pass even if it reaches no parameter, as when a stage skips its blocks.
+  std::function<void()> join_backward;
 };
 
 }  // namespace nn

@@ -52,10 +52,16 @@ class Reducer {
     needs_second_round_ = true;
   }
 
+  /// Returns whether this backward reduces.
+  bool join_pass() {
+    const bool reduces = settings_->sync || ordered_;
+    if (reduces && !pass_.armed()) begin_pass();
+    return reduces;
+  }
+
   void on_gradient(std::size_t index) {
     Parameter& parameter = parameters_[index];
-    if (!settings_->sync && !ordered_) return sharding::run_gradient_hooks(parameter.tensor);
-    if (!pass_.armed()) begin_pass();
+    if (!join_pass()) return sharding::run_gradient_hooks(parameter.tensor);
     if (!parameter.slot.defined()) return;  // frozen since its forward
     if (!std::exchange(parameter.counted, true)) --buckets_[parameter.bucket].missing;
     while (launched_ < buckets_.size() && buckets_[launched_].missing == 0) launch_next();
@@ -236,6 +242,7 @@ void attach_ddp(const std::shared_ptr<nn::Module>& model, const dist::ProcessGro
   // turn.
   model->register_forward_pre_hook([reducer](const std::vector<Tensor>& /*inputs*/) {});
   const std::weak_ptr weak = reducer;
+  model->call_settings()->join_backward = [weak] { weak.lock()->join_pass(); };
   const nn::NamedTensors parameters = held_here(model->named_parameters());
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     const auto before_write = [=] {

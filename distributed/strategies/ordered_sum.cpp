@@ -16,7 +16,8 @@ OrderedSum::OrderedSum(const dist::ProcessGroup& group, int shard_size,
 std::function<void()> OrderedSum::add(const Array& gradient, const Array& total, bool is_first,
                                       const std::string& label) const {
   check(is_expected_(),
-        "--exact: only compute_gradients, or a Trainer, may run backward through the model");
+        "--exact: only compute_gradients, or a Trainer, may run backward through the model; to "
+        "train another model through it, freeze it for that step");
   if (is_inner_backward()) refuse_inner_backward();
 
   // The network only moves the terms, so its own order of adding plays no part.

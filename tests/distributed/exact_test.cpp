@@ -262,6 +262,16 @@ TEST(Exact, HoldsForParametersThatOnlySomeMicrobatchesUse) {
   expect_one_hash(make, mean_square, {42, 5}, sharded_or_not);
 }
 
+TEST(Exact, RunsHooksOnceOnTheWholeGradient) {
+  const auto make = [] {
+    auto stack = small_stack();
+    stack->scale.register_post_accumulate_grad_hook(
+        [&scale = stack->scale] { scale.grad().clamp_(-0.05, 0.05); });
+    return stack;
+  };
+  expect_one_hash(make, mean_square, {14, 5}, sharded_or_not);
+}
+
 TEST(Exact, HoldsOnAnyNumberOfThreads) {
   // A deep and narrow weight's gradient, as here, is what oneDNN divides among its threads.
   expect_one_hash([] { return make_stack(1, 96); }, mean_square, {7, 2500, 96},

@@ -60,7 +60,8 @@ FlatParameters::FlatParameters(std::string name, const std::vector<Tensor>& para
       MemoryKind::gathered,
       fmt::format(
           "a parameter of {} was read while it is sharded: use it inside that module's forward, "
-          "called through its handle, or gather it with full_tensor() or state_dict()",
+          "called through its handle, or gather a copy without gradients with full_tensor() or "
+          "state_dict()",
           name_));
   gradients_ = flat_buffer(
       weights_.numel(), options.mixed_precision.reduce_dtype.value_or(dtype), device,
@@ -230,7 +231,9 @@ std::size_t FlatParameters::settle_usage(UsageVote& vote, std::size_t first,
   for (Member& member : members_) {
     // No rank reaches a frozen parameter, so there is no need to wait for the vote on one.
     const bool is_open = reduced_in_this_pass_ && member.tensor.requires_grad();
-    if (member.reached || (is_open && vote.used_anywhere(first))) {
+    const bool summed_earlier =
+        ordered_ && !member.provisional && shard_grad(member.tensor).defined();
+    if (member.reached || summed_earlier || (is_open && vote.used_anywhere(first))) {
       used.push_back(member.tensor);
     } else if (member.provisional) {
       drop_gradient(shard_grad(member.tensor));

@@ -99,6 +99,13 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
     if (!defers && unit.state != UnitState::backward) reductions_.start(unit);
   }
 
+  /// The last microbatch must finish the work of the others, even if it runs no unit's backward.
+  void join_pass() {
+    if (!settings_->sync) return;
+    if (!pass_.armed()) begin_backward();
+    reductions_.insist();
+  }
+
  private:
   // Changing state.
 
@@ -185,6 +192,8 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
       self->restart(outer_runs);
       self->release_unexpected();
       const std::vector<Tensor> used = self->reductions_.finish(self->units_);
+      // What an exact run has summed before its last backward depends on the ranks.
+      if (self->groups_.ordered && !self->settings_->sync) return;
       std::for_each(used.rbegin(), used.rend(), sharding::run_gradient_hooks);
     };
     const auto if_it_throws = [self = shared_from_this(), outer_runs = running_.size()] {
@@ -256,6 +265,9 @@ void attach_fsdp(const std::shared_ptr<nn::Module>& model, const dist::ProcessGr
   const auto scheduler = std::make_shared<Scheduler>(group, options, *model, std::move(ordered),
                                                      prepare_for_averaging("FSDP", model, group));
   use_precision(*model, options.mixed_precision);
+  model->call_settings()->join_backward = [weak = std::weak_ptr(scheduler)] {
+    weak.lock()->join_pass();
+  };
   for (const UnitPlan& plan : partition_into_units(*model, options.auto_wrap_policy)) {
     Unit& unit = scheduler->add_unit(plan);
     plan.module->register_forward_pre_hook(

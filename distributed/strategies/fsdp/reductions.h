@@ -22,9 +22,12 @@ class UnitReductions {
     running_ = &unit;
   }
 
+  /// Makes `finish` do its work even if this pass starts no reduction.
+  void insist() { must_finish_ = true; }
+
   /// Finishes them all, and returns the parameters that backward reached on any rank.
   std::vector<Tensor> finish(std::deque<Unit>& units) {
-    if (running_ == nullptr) return {};  // the pass has reduced nothing
+    if (!std::exchange(must_finish_, false) && running_ == nullptr) return {};
     std::vector<bool> reached;
     for (Unit& unit : units) {
       if (std::ranges::any_of(unit.buffers, &FlatParameters::has_unreduced_gradients))
@@ -50,6 +53,7 @@ class UnitReductions {
   /// After a pass that threw.
   void abandon(std::deque<Unit>& units) {
     running_ = nullptr;
+    must_finish_ = false;
     for (Unit& unit : units) unit.for_buffers(&FlatParameters::abandon_gradients);
   }
 
@@ -64,6 +68,7 @@ class UnitReductions {
   dist::ProcessGroup group_;
   std::shared_ptr<const nn::CallSettings> settings_;
   Unit* running_ = nullptr;
+  bool must_finish_ = false;
 };
 
 }  // namespace shardgrad::detail

@@ -33,6 +33,13 @@ Generator::DrawsByModule counts_in(const Tensor& tensor) {
   return counts;
 }
 
+/// A backward that starts from it calls `callback`, if there is one, before any op.
+Tensor root_that_calls(const std::function<void()>& callback) {
+  Tensor root = zeros({}, {.requires_grad = true});
+  if (callback) root.register_post_accumulate_grad_hook(callback);
+  return root;
+}
+
 }  // namespace
 
 std::vector<PipelineAction> pipeline_actions(PipelineSchedule schedule, int stage, int stages,
@@ -86,9 +93,8 @@ Tensor Pipeline::pass_on(const std::function<Tensor(const Tensor&)>& forward) co
   return output;
 }
 
-void Pipeline::run(
-    std::int64_t microbatches, const Forward& forward,
-    const std::function<void(const std::function<void()>&, bool)>& run_backward) const {
+void Pipeline::run(std::int64_t microbatches, const Forward& forward,
+                   nn::CallSettings& strategy) const {
   const std::vector<PipelineAction> actions =
       pipeline_actions(schedule_, group_.rank(), group_.size(), microbatches);
   if (std::exchange(*tied_are_summed_, false) && stage_.last) {
@@ -104,9 +110,14 @@ void Pipeline::run(
         relay.send_with_gradient_of(input);
         return forward(action.microbatch, input);
       });
-    } else if (stage_.last || output.requires_grad()) {  // the first stages may be frozen
-      run_backward([&] { relay.backward(std::exchange(output, {})); }, action == actions.back());
+      continue;
     }
+    const detail::Scoped syncing(strategy.sync, strategy.sync && action == actions.back());
+    std::vector<Tensor> roots{root_that_calls(strategy.join_backward)};
+    // The first stages may be frozen, or have skipped what they train.
+    if (stage_.last || output.requires_grad()) roots.push_back(output);
+    output = {};
+    relay.backward(std::move(roots));
   }
 }
 

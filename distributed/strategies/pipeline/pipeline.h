@@ -69,10 +69,7 @@ class Pipeline {
   template <class T>
   void step(const Parallel<T>& model, std::int64_t microbatches, const Forward& forward) const {
     check_parameters(*model);
-    run(microbatches, forward, [&](const std::function<void()>& backward, bool last) {
-      const auto accumulating = model.no_sync(!last);
-      backward();
-    });
+    run(microbatches, forward, *model->nn::Module::call_settings());
     if (model.syncs()) settle_gradients();
   }
 
@@ -82,8 +79,7 @@ class Pipeline {
  private:
   friend training::DistributedModel;
   void check_parameters(const nn::Module& model) const;
-  void run(std::int64_t microbatches, const Forward& forward,
-           const std::function<void(const std::function<void()>&, bool last)>& run_backward) const;
+  void run(std::int64_t microbatches, const Forward& forward, nn::CallSettings& strategy) const;
   Tensor pass_on(const std::function<Tensor(const Tensor&)>& forward) const;
   void settle_gradients() const;
   void sum_tied_gradients() const;

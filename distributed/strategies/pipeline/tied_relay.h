@@ -43,35 +43,42 @@ class TiedRelay {
   void send_with_gradient_of(const Tensor& input) {
     if (tied_.empty() || stage_.first || !input.requires_grad()) return;
     input.register_hook([this](const Tensor& /*grad*/) {
-      for (std::size_t i = 0; i < tied_.size(); ++i) {
-        Tensor term = std::exchange(terms_[i], {});
-        if (!term.defined())
-          term = zeros(tied_[i].shape(), {.dtype = tied_[i].dtype(), .device = device_});
-        dist::send(term, group_.rank() - 1, group_);
-      }
+      send_terms();
       return Tensor();
     });
   }
 
-  void backward(const Tensor& output) {
-    std::vector<Tensor> roots{output};
-    std::vector<Tensor> grads{Tensor()};
+  void backward(std::vector<Tensor> roots) {
+    std::vector<Tensor> grads(roots.size());
     for (std::size_t i = 0; i < tied_.size() && !stage_.last; ++i) {
       terms_[i] = dist::recv(group_.rank() + 1, group_, device_);
       if (!stage_.first) continue;
       roots.push_back(tied_[i]);
       grads.push_back(std::exchange(terms_[i], {}));
     }
+    has_sent_ = stage_.first;
     autograd::backward(roots, grads);
+    if (!has_sent_) send_terms();  // the input needed no gradient
   }
 
  private:
+  void send_terms() {
+    for (std::size_t i = 0; i < tied_.size(); ++i) {
+      Tensor term = std::exchange(terms_[i], {});
+      if (!term.defined())
+        term = zeros(tied_[i].shape(), {.dtype = tied_[i].dtype(), .device = device_});
+      dist::send(term, group_.rank() - 1, group_);
+    }
+    has_sent_ = true;
+  }
+
   dist::Stage stage_;
   dist::ProcessGroup group_;
   Device device_;
   std::vector<Tensor> tied_;
   std::vector<Tensor> terms_;
   std::vector<HookHandle> hooks_;
+  bool has_sent_ = false;
 };
 
 }  // namespace shardgrad::detail
