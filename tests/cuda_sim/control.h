@@ -8,6 +8,7 @@
 //   CUDA_SIM_DEVICES       how many devices there are, 0 to 8 (default 2)
 //   CUDA_SIM_MEMORY        each one's capacity in bytes, or with K, M or G (default 4G)
 //   CUDA_SIM_SEED          the first seed (default 0)
+//   CUDA_SIM_CAPABILITY    90 for an H100 (the default), or 75 for a T4
 //   CUDA_SIM_NO_EPILOGUES  1 makes cuBLASLt find no algorithm for any epilogue
 //   CUDA_SIM_NO_PKEYS      1 hides device memory with mprotect even where the CPU has faster means
 
@@ -28,6 +29,8 @@ struct Counters {
   std::int64_t bytes_to_device = 0;
   std::int64_t bytes_to_host = 0;
   std::int64_t bytes_on_device = 0;
+  /// A bit for each device that was made current, which on a real one creates a context.
+  unsigned opened_devices = 0;
 };
 
 Counters counters();
@@ -53,5 +56,11 @@ void hang_next_collective(int rank);
 
 /// The same, but the communicator of `rank` also reports ncclRemoteError asynchronously.
 void fail_next_collective(int rank);
+
+/// While it is set, the calls of `rank` on non-blocking communicators stay in progress. -1 ends it.
+void hold_launches(int rank);
+
+/// Takes each device's threads for a process of their own, whose calls cannot block the others'.
+void pretend_separate_processes(bool separate);
 
 }  // namespace cuda_sim

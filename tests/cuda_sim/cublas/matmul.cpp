@@ -125,6 +125,7 @@ Footprint check_operands(const Problem& problem, const Algorithm& algorithm,
 cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) {
   return library_call(__func__, [&] {
     require(device_count() > 0, CUBLAS_STATUS_NOT_INITIALIZED, "there is no device");
+    note_device_wide_call("cublasLtCreate");
     Handles<Context>::create(handle, {current_device()});
   });
 }

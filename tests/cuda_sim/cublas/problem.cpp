@@ -26,6 +26,8 @@ void check_types(const Problem& problem) {
   const std::uint32_t output = problem.d.type;
   require(problem.b.type == input, unsupported, "A and B differ in type");
   require(problem.c.type == output, unsupported, "C and D differ in type");
+  require(input != CUDA_R_16BF || compute_capability() >= 80, CUBLAS_STATUS_ARCH_MISMATCH,
+          "the device has no bfloat16");
   const bool narrow = input == CUDA_R_16F || input == CUDA_R_16BF;
   bool listed = false;
   switch (problem.description.compute_type) {

@@ -54,6 +54,11 @@ int device_count() {
   return count;
 }
 
+int compute_capability() {
+  static const auto capability = static_cast<int>(environment_number("CUDA_SIM_CAPABILITY", 90));
+  return capability;
+}
+
 int& current_device() {
   thread_local int device = 0;
   return device;

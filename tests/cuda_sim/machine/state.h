@@ -41,6 +41,7 @@ std::uint64_t environment_number(const char* name, std::uint64_t fallback);
 inline constexpr int max_devices = 8;
 int device_count();
 int& current_device();
+int compute_capability();
 
 struct State {
   Counters counters;
@@ -58,6 +59,10 @@ void report(const std::string& message);
 
 /// Reports the first failure of device work, which every later call then returns.
 void raise_fault(cudaError_t status, const std::string& message);
+
+/// For a call that waits for the devices and blocks other threads' launches meanwhile. It is a
+/// fault while an NCCL kernel waits for one of those launches.
+void note_device_wide_call(const char* name);
 
 /// A broken rule. An entry point returns it as a status; in device work it becomes a fault.
 struct Violation : std::runtime_error {

@@ -8,6 +8,10 @@ namespace {
 /// By rank, the error that its next call reports as it hangs.
 struct InjectedHangs : std::map<int, ncclResult_t> {};
 
+struct HeldRank {
+  int rank = -1;
+};
+
 void check_buffers(Call& call) {
   const Communicator& communicator = *call.communicator;
   const std::size_t part = call.count * size_of(call.type);
@@ -95,13 +99,18 @@ bool try_to_finish(Meeting& meeting) {
 
 /// All of a group's calls arrive before any waits, so that they progress together.
 void launch(Communicator& communicator, std::vector<Call> calls) {
-  for (Call& call : calls) call.arrival = enqueue(call.stream, {.after = {communicator.last_call}});
+  for (Call& call : calls) {
+    check_stream_order(communicator, call.stream);
+    call.arrival = enqueue(call.stream, {.after = {communicator.last_call}});
+  }
+  std::vector<std::shared_ptr<Meeting>> meetings;
   for (const Call& call : calls) {
-    auto gate = [&communicator, meeting = join(call)] {
+    auto gate = [&communicator, meeting = meetings.emplace_back(join(call))] {
       return communicator.aborted || try_to_finish(*meeting);
     };
     communicator.last_call = enqueue(call.stream, {.name = call.name, .gate = std::move(gate)});
   }
+  note_launch(communicator, meetings);
 }
 
 ncclResult_t end_group() {
@@ -116,11 +125,13 @@ ncclResult_t end_group() {
   for (auto& [communicator, calls] : batches) {
     // A non-blocking call may return before its work is on the stream. The first one always does.
     const bool first = !std::exchange(communicator->connected, true);
-    if (communicator->blocking || (!first && draw() % 2 == 0)) {
+    const auto held = [rank = communicator->rank] { return immortal<HeldRank>().rank == rank; };
+    if (communicator->blocking || (!first && !held() && draw() % 2 == 0)) {
       launch(*communicator, std::move(calls));
       continue;
     }
-    communicator->pending = [owner = communicator, later = std::move(calls)] {
+    communicator->pending = [owner = communicator, later = std::move(calls), held] {
+      if (held()) return ncclInProgress;
       launch(*owner, later);
       return ncclSuccess;
     };
@@ -167,6 +178,11 @@ void cuda_sim::hang_next_collective(int rank) {
 void cuda_sim::fail_next_collective(int rank) {
   const Lock lock;
   immortal<InjectedHangs>()[rank] = ncclRemoteError;
+}
+
+void cuda_sim::hold_launches(int rank) {
+  const Lock lock;
+  immortal<HeldRank>().rank = rank;
 }
 
 ncclResult_t ncclGroupStart() {

@@ -106,6 +106,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int size, ncclUniqueId id, int rank,
                                     ncclConfig_t* config) {
   return library_call(__func__, [&] {
+    note_device_wide_call("ncclCommInitRank");
     non_null(handle) = nullptr;
     require(rank >= 0 && rank < size, "there is no rank {} among {}", rank, size);
     const auto found = library().cliques.find(std::string(id.internal, NCCL_UNIQUE_ID_BYTES));
@@ -164,6 +165,7 @@ ncclResult_t ncclCommFinalize(ncclComm_t handle) {
 ncclResult_t ncclCommDestroy(ncclComm_t handle) {
   return library_call(__func__, [&] {
     if (handle == nullptr) return;
+    note_device_wide_call("ncclCommDestroy");
     const Point last_call = find_ready(handle).last_call;
     library().live.erase(handle);
     block_until([&] { return advance(last_call); });

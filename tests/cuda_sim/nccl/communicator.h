@@ -44,6 +44,8 @@ struct Call {
 /// The calls that belong together: one for each rank, or a send and then its receive.
 struct Meeting {
   std::vector<std::optional<Call>> calls;
+  /// Those that were launched just before it, on any of its devices.
+  std::vector<std::weak_ptr<Meeting>> after;
   bool stuck = false;
   bool done = false;
 };
@@ -98,6 +100,13 @@ std::size_t size_of(ncclDataType_t type);
 
 /// Moves the data of a meeting that all have reached.
 void exchange(const Meeting& meeting);
+
+/// Before a launch: a fault unless `stream` waits for the device's last kernel of any other
+/// communicator.
+void check_stream_order(const Communicator& communicator, const StreamPtr& stream);
+/// After it: a fault if the devices' orders of launches now contradict each other.
+void note_launch(const Communicator& communicator,
+                 const std::vector<std::shared_ptr<Meeting>>& meetings);
 
 /// Reports the violation, and keeps it for ncclGetLastError and ncclGroupEnd.
 ncclResult_t refuse(const char* name, const Violation& violation);

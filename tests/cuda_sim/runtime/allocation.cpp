@@ -45,12 +45,16 @@ AllocationPtr start_freeing(const void* pointer, bool pinned) {
 }  // namespace
 
 cudaError_t cudaMalloc(void** pointer, std::size_t size) {
-  return runtime_call(__func__, [&] { return allocate_now(pointer, current_device(), size); });
+  return runtime_call(__func__, [&] {
+    note_device_wide_call("cudaMalloc");
+    return allocate_now(pointer, current_device(), size);
+  });
 }
 
 cudaError_t cudaFree(void* pointer) {
   return runtime_call(__func__, [&] {
     if (pointer == nullptr) return;
+    note_device_wide_call("cudaFree");
     const AllocationPtr allocation = start_freeing(pointer, false);
     // For memory from a pool, the caller vouches that all work on it is done.
     if (!allocation->pooled) synchronize_device(allocation->device);
@@ -88,6 +92,7 @@ cudaError_t cudaHostAlloc(void** pointer, std::size_t size, unsigned flags) {
     constexpr unsigned known =
         cudaHostAllocPortable | cudaHostAllocMapped | cudaHostAllocWriteCombined;
     require((flags & ~known) == 0, "unknown flags");
+    note_device_wide_call("cudaHostAlloc");
     return allocate_now(pointer, Allocation::host, size);
   });
 }
@@ -95,6 +100,7 @@ cudaError_t cudaHostAlloc(void** pointer, std::size_t size, unsigned flags) {
 cudaError_t cudaFreeHost(void* pointer) {
   return runtime_call(__func__, [&] {
     if (pointer == nullptr) return;
+    note_device_wide_call("cudaFreeHost");
     const AllocationPtr allocation = start_freeing(pointer, true);
     advance_all();
     synchronize_device(current_device());
@@ -177,6 +183,7 @@ cudaError_t cudaMemPoolTrimTo(cudaMemPool_t pool, std::size_t /*keep*/) {
 cudaError_t cudaMemPoolSetAccess(cudaMemPool_t pool, const cudaMemAccessDesc* list,
                                  std::size_t count) {
   return runtime_call(__func__, [&] {
+    note_device_wide_call("cudaMemPoolSetAccess");
     const int owner = device_of_pool(pool);
     for (const cudaMemAccessDesc& access : std::span(&non_null(list), count)) {
       require(access.location.type == cudaMemLocationTypeDevice, "the location must be a device");

@@ -12,8 +12,10 @@ namespace {
 cudaDeviceProp properties(int device) {
   require_device(device);
   cudaDeviceProp result = {};
-  std::snprintf(result.name, sizeof(result.name), "Simulated H100");
-  result.major = 9;
+  std::snprintf(result.name, sizeof(result.name), "Simulated %s",
+                compute_capability() == 75 ? "T4" : "H100");
+  result.major = compute_capability() / 10;
+  result.minor = compute_capability() % 10;
   result.totalGlobalMem = capacity();
   result.multiProcessorCount = limits::multiprocessors;
   result.warpSize = 32;
@@ -106,6 +108,7 @@ cudaError_t cudaSetDevice(int device) {
   return runtime_call(__func__, [&] {
     require_device(device);
     current_device() = device;
+    state().counters.opened_devices |= 1U << static_cast<unsigned>(device);
   });
 }
 

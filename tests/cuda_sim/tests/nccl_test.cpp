@@ -1,5 +1,8 @@
 #include <nccl.h>
 
+#include <algorithm>
+#include <array>
+#include <deque>
 #include <thread>
 #include <utility>
 
@@ -24,6 +27,7 @@ ncclResult_t finish(ncclComm_t comm, ncclResult_t status) {
 
 /// Runs `body` on two threads, each with a device and a communicator, which is aborted if left.
 void on_two_ranks(bool blocking, const std::function<void(int, ncclComm_t&)>& body) {
+  pretend_separate_processes(true);  // each allocates while the other may have launched
   ncclUniqueId id;
   ncclGetUniqueId(&id);
   const auto run = [&](int rank) {
@@ -134,6 +138,88 @@ TEST(Nccl, OnlyAbortingEndsAFailedCollective) {
       ok(cudaStreamSynchronize(nullptr));
     });
   }
+}
+
+/// Two communicators over both devices, which one thread drives.
+class NcclRules : public testing::Test {
+ protected:
+  void SetUp() override {
+    pretend_separate_processes(false);
+    for (auto& ranks : comms_) {
+      ncclUniqueId id;
+      ncclGetUniqueId(&id);
+      ncclGroupStart();
+      for (const int rank : {0, 1}) {
+        ok(cudaSetDevice(rank));
+        ncclCommInitRank(&ranks[rank], 2, id, rank);
+        buffers_.emplace_back(2);
+      }
+      ASSERT_EQ(ncclGroupEnd(), ncclSuccess);
+    }
+  }
+  void TearDown() override {
+    for (const auto& ranks : comms_) std::ranges::for_each(ranks, ncclCommAbort);
+    take_fault();
+    ok(cudaSetDevice(0));
+  }
+
+  void add(int comm, int rank, cudaStream_t stream = nullptr) {
+    cudaSetDevice(rank);
+    float* data = buffers_[2 * comm + rank].get();
+    ncclAllReduce(data, data, 1, ncclFloat, ncclSum, comms_[comm][rank], stream);
+  }
+  void send_and_receive(int rank) {
+    cudaSetDevice(rank);
+    ncclSend(buffers_[rank].get(), 1, ncclFloat, 1 - rank, comms_[0][rank], nullptr);
+    ncclRecv(buffers_[rank].get() + 1, 1, ncclFloat, 1 - rank, comms_[0][rank], nullptr);
+  }
+
+ private:
+  std::array<std::array<ncclComm_t, 2>, 2> comms_{};
+  std::deque<Buffer<>> buffers_;
+};
+
+TEST_F(NcclRules, DevicesLaunchInOneOrder) {
+  for (const int rank : {0, 1}) {
+    for (const int comm : {0, 1}) add(comm, rank);
+  }
+  EXPECT_EQ(fault_after_running(), "");
+  for (const int rank : {0, 1}) {
+    for (const int comm : {rank, 1 - rank}) add(comm, rank);
+  }
+  EXPECT_THAT(take_fault(), HasSubstr("different orders"));
+}
+
+TEST_F(NcclRules, StreamsOrderTheKernelsOfTwoCommunicators) {
+  ok(cudaSetDevice(0));
+  const TestStream first;
+  const TestStream second;
+  add(0, 0, first);
+  second.wait_for(first);
+  add(1, 0, second);
+  EXPECT_EQ(take_fault(), "");
+  add(0, 0, first);
+  EXPECT_THAT(take_fault(), HasSubstr("nothing orders"));
+}
+
+TEST_F(NcclRules, SendsThatCrossNeedAGroup) {
+  for (const int rank : {0, 1}) {
+    ncclGroupStart();
+    send_and_receive(rank);
+    ncclGroupEnd();
+  }
+  EXPECT_EQ(fault_after_running(), "");
+  for (const int rank : {0, 1}) send_and_receive(rank);
+  EXPECT_THAT(take_fault(), HasSubstr("not in one group"));
+}
+
+TEST_F(NcclRules, NoDeviceWideCallWhileAKernelWaitsForALaunch) {
+  void* pinned = nullptr;
+  for (const int rank : {0, 1}) add(0, rank);
+  ok(cudaHostAlloc(&pinned, 8, 0));
+  add(0, 0);
+  EXPECT_NE(cudaFreeHost(pinned), cudaSuccess);
+  EXPECT_THAT(take_fault(), HasSubstr("cudaFreeHost blocks"));
 }
 
 }  // namespace
