@@ -1,10 +1,12 @@
 // Measures what a layout is for: hiding communication, balancing unequal ranks, filling a pipeline.
-// Every figure is a ratio of times from the same run.
+// Every figure for those is a ratio of times from the same run. It also counts a collective's
+// packets.
 
 #include <fmt/core.h>
 
 #include <algorithm>
 #include <chrono>
+#include <fstream>
 #include <thread>
 
 #include "models/gpt.h"
@@ -139,6 +141,36 @@ void bubble(dist::PipelineSchedule schedule, std::int64_t microbatches,
              100.0 * (world.size() - 1) / static_cast<double>(microbatches + world.size() - 1));
 }
 
+/// Of all processes in this network namespace.
+std::int64_t loopback_packets() {
+  std::ifstream counters("/proc/net/dev");
+  std::string word;
+  while (counters >> word && word != "lo:") {
+  }
+  std::int64_t bytes = 0;
+  std::int64_t packets = 0;
+  require(static_cast<bool>(counters >> bytes >> packets), "/proc/net/dev does not list lo");
+  return packets;
+}
+
+void count_packets(const dist::ProcessGroup& world) {
+  require(world.backend() == "gloo" && world.local_size() == world.size(),
+          "start it on one machine, with shardgrad run --nproc_per_node=N");
+  const sg::Tensor values = sg::zeros({64});
+  constexpr int trials = 100;
+  world.all_reduce(values);
+  const std::int64_t before = loopback_packets();
+  const double seconds = seconds_for([&] {
+    for (int i = 0; i < trials; ++i) world.all_reduce(values);
+  });
+  const auto packets = static_cast<double>(loopback_packets() - before);
+  world.barrier();  // leaving sends to every rank
+  if (world.rank() == 0)
+    fmt::print("{} ranks, an all-reduce of {} floats: {:.1f} packets a rank, {:.2f} ms\n",
+               world.size(), values.numel(), packets / trials / world.size(),
+               1e3 * seconds / trials);
+}
+
 }  // namespace
 }  // namespace samples
 
@@ -146,15 +178,18 @@ int main(int argc, char** argv) {
   using namespace samples;
   std::string what;
   std::int64_t ranks = 2;
-  sg::training::CommandLine flags("Measures overlap, load balancing and a pipeline's idle share.",
-                                  "  bench_layouts overlap\n  bench_layouts pipeline --ranks 4\n");
-  flags.choice("what", what, "The benchmark", {"overlap", "balance", "pipeline"});
+  sg::training::CommandLine flags(
+      "Measures overlap, load balancing, a pipeline's idle share and packets.",
+      "  bench_layouts overlap\n  bench_layouts pipeline --ranks 4\n"
+      "  shardgrad run --nproc_per_node=32 bench_layouts packets\n");
+  flags.choice("what", what, "The benchmark", {"overlap", "balance", "pipeline", "packets"});
   flags.integer("--ranks", ranks, "Ranks as threads", 2, 64);
   if (const auto status = flags.parse(argc, argv)) return *status;
 
   return dist::run(
       [&](const dist::ProcessGroup& world) {
         if (what == "balance") return balancing(world);
+        if (what == "packets") return count_packets(world);
         if (what == "overlap") {
           for (const char* strategy : {"ddp", "fsdp"}) overlap(strategy, world);
           return;

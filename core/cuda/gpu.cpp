@@ -8,6 +8,8 @@
 #include <mutex>
 #include <vector>
 
+#include "shardgrad/core/cuda/driver_lock.h"
+#include "shardgrad/core/cuda/properties.h"
 #include "shardgrad/core/cuda/staging.h"
 
 namespace shardgrad::detail {
@@ -21,6 +23,16 @@ struct Census {
 const Census& census() {
   static const Census taken;
   return taken;
+}
+
+void check_exists(Device device) {
+  check(device.type == DeviceType::cuda, "expected a CUDA device, got {}", device);
+  if (census().status != cudaSuccess) {
+    fail("device {}: CUDA is not available on this machine: {}", device,
+         cudaGetErrorString(census().status));
+  }
+  check(device.index >= 0 && device.index < census().count,
+        "device {}: this machine has {} CUDA devices", device, census().count);
 }
 
 class Mark final : public GpuMark {
@@ -45,15 +57,12 @@ class Mark final : public GpuMark {
 
 class Card final : public Gpu {
  public:
-  explicit Card(int index) : index_(index) {
-    cudaDeviceProp properties{};
-    check_cuda(cudaGetDeviceProperties(&properties, index), "cudaGetDeviceProperties");
-    properties_ = {properties.name, properties.multiProcessorCount,
-                   10 * properties.major + properties.minor,
-                   static_cast<std::int64_t>(properties.totalGlobalMem)};
-    check(properties.major >= 8,
-          "device cuda:{}: {} has compute capability {}.{}, but 8.0 is the least supported", index,
-          properties_.name, properties.major, properties.minor);
+  explicit Card(int index) : index_(index), properties_(properties_of({DeviceType::cuda, index})) {
+    const int capability = properties_.compute_capability;
+    check(capability >= 75,
+          "device cuda:{}: {} has compute capability {}.{}, but 7.5 is the least supported", index,
+          properties_.name, capability / 10, capability % 10);
+    make_current();
     check_cuda(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "cudaStreamCreate");
 
     // By default the pool would hand its memory back at every synchronisation.
@@ -182,22 +191,28 @@ class Card final : public Gpu {
 
 int Gpu::count() { return census().status == cudaSuccess ? census().count : 0; }
 
-Gpu& Gpu::of(Device device) {
-  check(device.type == DeviceType::cuda, "expected a CUDA device, got {}", device);
-  if (census().status != cudaSuccess) {
-    fail("device {}: CUDA is not available on this machine: {}", device,
-         cudaGetErrorString(census().status));
-  }
-  check(device.index >= 0 && device.index < count(), "device {}: this machine has {} CUDA devices",
-        device, count());
-  check_cuda(cudaSetDevice(device.index), "cudaSetDevice");
+GpuProperties properties_of(Device device) {
+  check_exists(device);
+  cudaDeviceProp properties{};
+  check_cuda(cudaGetDeviceProperties(&properties, device.index), "cudaGetDeviceProperties");
+  return {properties.name, properties.multiProcessorCount, 10 * properties.major + properties.minor,
+          static_cast<std::int64_t>(properties.totalGlobalMem)};
+}
 
+Gpu& Gpu::of(Device device) {
+  check_exists(device);
   // Cards are never destroyed: tensors may outlive any static object, and CUDA shuts down first.
   static auto& cards = *new std::vector<std::atomic<Card*>>(count());
-  if (Card* card = cards[device.index]) return *card;
+  const auto current = [&]() -> Card* {
+    Card* card = cards[device.index];
+    if (card != nullptr) card->make_current();
+    return card;
+  };
+  if (Card* card = current()) return *card;
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
-  if (Card* card = cards[device.index]) return *card;
+  if (Card* card = current()) return *card;
+  const DriverLock opening;
   auto card = std::make_unique<Card>(device.index);
   for (const Card* other : cards) {
     if (other == nullptr) continue;

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "shardgrad/core/cuda/driver_lock.h"
+
 namespace shardgrad::detail {
 
 void UploadRing::upload(std::span<const std::byte> host, std::byte* device, cudaStream_t stream) {
@@ -16,6 +18,7 @@ void UploadRing::upload(std::span<const std::byte> host, std::byte* device, cuda
     if (segment.drained) segment.drained->wait();
     segment.drained.reset();
     if (segment.pinned == nullptr) {
+      const DriverLock pinning;
       void* memory = nullptr;
       check_cuda(cudaHostAlloc(&memory, segment_bytes, cudaHostAllocPortable), "cudaHostAlloc");
       segment.pinned = static_cast<std::byte*>(memory);

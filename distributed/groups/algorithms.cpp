@@ -10,6 +10,8 @@ namespace {
 
 /// Large reductions go in rounds, so that what has arrived is still in cache when it is summed.
 constexpr std::size_t bytes_per_round = std::size_t{4} << 20U;
+/// About what a network carries in the time that one message costs.
+constexpr std::size_t small_bytes = 4096;
 
 Bytes window(Bytes bytes, std::size_t first, std::size_t count) {
   first = std::min(first, bytes.size());
@@ -20,6 +22,11 @@ kernels::cpu::Combination combination(dist::ReduceOp op) {
   using enum kernels::cpu::Combination;
   if (op == dist::ReduceOp::sum || op == dist::ReduceOp::avg) return sum;
   return op == dist::ReduceOp::min ? min : max;
+}
+
+void reduce_terms(const std::vector<Bytes>& terms, Bytes out, DType dtype, dist::ReduceOp op) {
+  kernels::cpu::combine(combination(op), dtype, terms, out,
+                        op == dist::ReduceOp::avg ? static_cast<int>(terms.size()) : 1);
 }
 
 }  // namespace
@@ -51,8 +58,36 @@ Bytes HostAlgorithms::part(Bytes whole, int rank, std::size_t element) const {
   return window(whole, rank * longest, longest);
 }
 
+bool HostAlgorithms::is_small(Bytes own) const {
+  return size_ > few_ranks && own.size() <= small_bytes;
+}
+
+/// Bruck's algorithm: a rank holds the values of itself and the next ranks, and in each round
+/// doubles them with those of the first rank that it lacks.
+std::vector<Bytes> HostAlgorithms::gather_small(Bytes own) {
+  landing_.resize(std::max(landing_.size(), own.size() * size_));
+  const auto values = [&](int first, int count) {
+    return window(landing_, first * own.size(), count * own.size());
+  };
+  std::ranges::copy(own, landing_.begin());
+  for (int held = 1; held < size_; held *= 2) {
+    const int count = std::min(held, size_ - held);
+    Exchange exchange{{{neighbour(-held), values(0, count)}},
+                      {{neighbour(held), values(held, count)}}};
+    run_(exchange);
+  }
+  std::vector<Bytes> by_rank(size_);
+  for (int step = 0; step < size_; ++step) by_rank[neighbour(step)] = values(step, 1);
+  return by_rank;
+}
+
 void HostAlgorithms::reduce_scatter(Bytes own, Bytes whole, DType dtype, dist::ReduceOp op) {
   const std::size_t element = element_size(dtype);
+  if (is_small(whole)) {
+    std::vector<Bytes> terms = gather_small(whole);
+    for (Bytes& term : terms) term = part(term, rank_, element);
+    return reduce_terms(terms, own, dtype, op);
+  }
   const std::size_t longest = part(whole, 0, element).size();
   const std::size_t piece =
       std::min(longest, std::max<std::size_t>(bytes_per_round / size_ / 64, 1024) * 64);
@@ -70,8 +105,7 @@ void HostAlgorithms::reduce_scatter(Bytes own, Bytes whole, DType dtype, dist::R
         std::vector<Bytes> terms(size_, window(part(whole, rank_, element), first, piece));
         for (int step = 1; step < size_; ++step)
           terms[neighbour(-step)] = exchange.receives[step - 1].bytes;
-        kernels::cpu::combine(combination(op), dtype, terms, out,
-                              op == dist::ReduceOp::avg ? size_ : 1);
+        reduce_terms(terms, out, dtype, op);
       };
     }
     run_(exchange);
@@ -85,11 +119,6 @@ void HostAlgorithms::share_parts(Bytes whole, std::size_t element) {
     exchange.receives.push_back({neighbour(-step), part(whole, neighbour(-step), element)});
   }
   run_(exchange);
-}
-
-void HostAlgorithms::barrier() {
-  std::vector<std::byte> tokens(size_);
-  share_parts(tokens, 1);
 }
 
 void HostAlgorithms::ring_all_reduce(Bytes data, DType dtype, dist::ReduceOp op) {
@@ -114,12 +143,17 @@ void HostAlgorithms::ring_all_reduce(Bytes data, DType dtype, dist::ReduceOp op)
 }
 
 void HostAlgorithms::all_reduce(Bytes data, DType dtype, dist::ReduceOp op) {
-  if (size_ == 1) return;
+  if (is_small(data)) return reduce_terms(gather_small(data), data, dtype, op);
   reduce_scatter(part(data, rank_, element_size(dtype)), data, dtype, op);
   share_parts(data, element_size(dtype));
 }
 
 void HostAlgorithms::all_gather(Bytes whole, Bytes own) {
+  if (is_small(own)) {
+    auto next = whole.begin();
+    for (const Bytes values : gather_small(own)) next = std::ranges::copy(values, next).out;
+    return;
+  }
   const Bytes place = part(whole, rank_, 1);
   if (place.data() != own.data()) std::ranges::copy(own, place.begin());
   share_parts(whole, 1);

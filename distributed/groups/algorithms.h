@@ -9,6 +9,9 @@ namespace shardgrad::detail {
 
 /// Collectives on host memory, as direct exchanges between every pair of ranks. Each element is
 /// reduced once, by one rank and in rank order, and a rank sends as little as it would in a ring.
+///
+/// For small tensors it is the number of messages that costs. So there every rank gathers all the
+/// ranks' values in log2(N) rounds, and reduces them itself, in the same order.
 class HostAlgorithms {
  public:
   /// `run` carries out an exchange or throws.
@@ -17,7 +20,6 @@ class HostAlgorithms {
 
   void run(const Job& job);
   void broadcast(Bytes data, int source);
-  void barrier();
 
  private:
   void all_reduce(Bytes data, DType dtype, dist::ReduceOp op);
@@ -25,6 +27,9 @@ class HostAlgorithms {
   void all_gather(Bytes whole, Bytes own);
   void follow_routes(const Job& job);
   void reduce_scatter(Bytes own, Bytes whole, DType dtype, dist::ReduceOp op);
+  bool is_small(Bytes own) const;
+  /// Every rank's `own`, in rank order. The result is valid until the next collective.
+  std::vector<Bytes> gather_small(Bytes own);
   /// A rank's part of `whole`, in whole elements. The last parts may be shorter or empty.
   Bytes part(Bytes whole, int rank, std::size_t element) const;
   void share_parts(Bytes whole, std::size_t element);

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <numeric>
-#include <thread>
 
 #include "shardgrad/core/cuda/gpu.h"
 #include "shardgrad/kernels/launch.h"
@@ -15,21 +14,19 @@ using dist::Work;
 
 namespace {
 
-constexpr std::chrono::duration<double> for_ever = std::chrono::years(100);
 constexpr int most_channels = 32767;  // the tags that every MPI has
 
-Bytes bytes_of(Signature& signature) { return std::as_writable_bytes(std::span(&signature, 1)); }
-
-std::vector<int> distinct(std::vector<int> ranks) {
-  std::ranges::sort(ranks);
-  ranks.erase(std::unique(ranks.begin(), ranks.end()), ranks.end());
-  return ranks;
-}
-
-std::int64_t total_size(const std::vector<Message>& messages) {
-  std::int64_t total = 0;
-  for (const Message& message : messages) total += std::ssize(message.bytes);
-  return total;
+/// What a rank sends in NCCL's ring algorithms.
+std::int64_t ring_traffic(const Job& job, int rank, int size) {
+  if (!job.routes.empty()) {
+    std::int64_t sent = -job.routes[rank].sent.size;
+    for (const Route& route : job.routes) sent += route.sent.size;
+    return sent;
+  }
+  const std::int64_t whole = std::max(std::ssize(job.input), std::ssize(job.output));
+  if (job.signature.kind == Collective::broadcast || job.signature.kind == Collective::send)
+    return (rank + 1) % size == job.signature.source ? 0 : whole;
+  return (job.signature.kind == Collective::all_reduce ? 2 : 1) * whole * (size - 1) / size;
 }
 
 }  // namespace
@@ -46,25 +43,29 @@ struct Communicator::Counters {
 };
 
 Communicator::Communicator(std::shared_ptr<Transport> transport, const JobSettings& settings,
-                           std::vector<int> members, int channel,
-                           std::shared_ptr<Counters> counters)
+                           std::shared_ptr<RankLaunches> launches, std::vector<int> members,
+                           int channel, std::shared_ptr<Counters> counters)
     : transport_(std::move(transport)),
       settings_(settings),
+      launches_(std::move(launches)),
       members_(std::move(members)),
       rank_(static_cast<int>(std::ranges::find(members_, transport_->rank()) - members_.begin())),
       channel_(channel),
       counters_(std::move(counters)),
+      agreement_(*transport_, members_, channel, settings.timeout),
       algorithms_(rank(), size(), [this](Exchange& exchange) { exchange_data(exchange); }) {}
 
 std::shared_ptr<Communicator> Communicator::world(std::shared_ptr<Transport> transport,
                                                   JobSettings settings) {
-  settings.timeout = std::min(settings.timeout, for_ever);
+  settings.timeout = std::min<std::chrono::duration<double>>(settings.timeout, for_ever);
   std::vector<int> members(transport->size());
   std::iota(members.begin(), members.end(), 0);
-  std::shared_ptr<Communicator> world(new Communicator(
-      std::move(transport), settings, std::move(members), 0, std::make_shared<Counters>()));
+  auto launches = std::make_shared<RankLaunches>(transport->name() == std::string_view("threads"));
+  std::shared_ptr<Communicator> world(new Communicator(std::move(transport), settings,
+                                                       std::move(launches), std::move(members), 0,
+                                                       std::make_shared<Counters>()));
   world->family_ = world->own_family_ =
-      std::make_shared<Family>(Family{.next_channel = channels_per_group});
+      std::make_shared<Family>(Family{.next_channel = Agreement::channels});
   return world;
 }
 
@@ -87,14 +88,14 @@ std::shared_ptr<Communicator> Communicator::split(int color, int key) {
     if (wish.color == color) members.push_back(members_[wish.rank]);
   }
   const int channel = std::ranges::max(wishes, {}, &Wish::channel).channel;
-  family->next_channel = channel + channels_per_group;
+  family->next_channel = channel + Agreement::channels;
   check(family->next_channel <= most_channels, "split: a job can have at most {} groups",
-        most_channels / channels_per_group);
+        most_channels / Agreement::channels);
 
   const auto counters = std::make_shared<Counters>();
   counters->parent = counters_;
   std::shared_ptr<Communicator> group(
-      new Communicator(transport_, settings_, std::move(members), channel, counters));
+      new Communicator(transport_, settings_, launches_, std::move(members), channel, counters));
   group->family_ = family;
   group->options_ = options_;
   return family->groups.emplace_back(std::move(group));
@@ -117,8 +118,8 @@ void Communicator::count(std::int64_t CommStats::* calls) {
     ++(level->calls.*calls);
 }
 
-void Communicator::count_bytes(std::int64_t bytes) {
-  bytes_of_running_ += bytes;
+void Communicator::count_bytes(const Job& job, std::int64_t bytes) {
+  if (job.recording) job.recording->facts.bytes_sent += bytes;
   for (Counters* level = counters_.get(); level != nullptr; level = level->parent.get())
     level->bytes_sent += bytes;
 }
@@ -233,7 +234,7 @@ Work Communicator::transfer(const Array& data, int from, int to, std::string_vie
   count(from == rank_ ? &CommStats::sends : &CommStats::receives);
   std::unique_ptr<Communicator>& pair = pairs_[{from, to}];
   if (!pair) {
-    pair.reset(new Communicator(transport_, settings_, {members_[from], members_[to]},
+    pair.reset(new Communicator(transport_, settings_, launches_, {members_[from], members_[to]},
                                 channel_ + (from < to ? 1 : 2), counters_));
   }
   pair->options_ = options_;
@@ -249,10 +250,11 @@ void Communicator::gather_from_ranks(const Array& all, const Array& own) {
 }
 
 void Communicator::leave() {
-  std::vector<const Communicator*> groups{this};
   std::vector<Communicator*> all{this};
-  for (const auto& group : own_family_->groups) groups.push_back(all.emplace_back(group.get()));
-  for (const Communicator* group : groups) {
+  for (const auto& group : own_family_->groups) all.push_back(group.get());
+  std::vector<Agreement*> groups;
+  for (Communicator* group : std::vector(all)) {
+    groups.push_back(&group->agreement_);
     for (const auto& [ends, pair] : group->pairs_) all.push_back(pair.get());
   }
   const auto on_every_stream = [&](void (*task)(Communicator&)) {
@@ -263,12 +265,10 @@ void Communicator::leave() {
   };
 
   on_every_stream([](Communicator& /*finishing what it was given*/) {});
-  stream_
-      .submit([&] {
-        running_ = {{Collective::leave, {}, {}}};
-        agree(channels_per_group, groups);
-      })
-      .wait();
+  for (const Communicator* each : all) {
+    if (each->lane_) each->lane_->drain();
+  }
+  stream_.submit([&] { Agreement::leave(groups); }).wait();
   on_every_stream([](Communicator& each) {
     if (each.lane_) each.lane_->close();
   });
@@ -277,8 +277,8 @@ void Communicator::leave() {
 GpuLane& Communicator::lane_for(Device device) {
   if constexpr (built_with_cuda) {
     if (!lane_)
-      lane_ =
-          GpuLane::open({device, rank(), size(), settings_.nccl, settings_.timeout}, algorithms_);
+      lane_ = GpuLane::open({device, rank(), size(), settings_.nccl, settings_.timeout},
+                            algorithms_, agreement_, launches_);
   }
   check(lane_->device() == device, "a rank's collectives use one GPU: first {}, and now {}",
         lane_->device(), device);
@@ -292,117 +292,75 @@ Work Communicator::submit(Signature signature, const Array& input, const Array& 
       kernels::copy(input.flat(), output.flat());
     return {};
   }
-  Job job{.signature = signature, .link = options_.simulated_link, .routes = std::move(routes)};
+  signature.number = submitted_ + 1;
+  Job job{.signature = signature,
+          .link = options_.simulated_link,
+          .routes = std::move(routes),
+          .recording = start_recording(signature)};
   const auto submitted = std::make_shared<Submitted>();
+  GpuLane::Issued issued;
   if (signature.count > 0) {
     job.input = input.bytes();
     job.output = output.bytes();
     submitted->arrays = {input, output};
-    if (signature.device == DeviceType::cuda) submitted->ticket = lane_for(input.device()).issue();
+    if (signature.device == DeviceType::cuda)
+      issued = lane_for(input.device()).issue(job, submitted->arrays);
   }
-  job.signature.number = ++submitted_;
+  ++submitted_;
+  if (issued.ticket) {
+    submitted->ticket = std::move(issued.ticket);
+    submitted->arrays.clear();
+    count_bytes(job, ring_traffic(job, rank(), size()));
+    if (!history_) history_.emplace();
+  }
   // The task holds the arrays too, in case the caller drops the handle.
-  const bool traced = tracing.recorder != nullptr && !tracing.recorder->full();
-  submitted->done = stream_.submit(
-      [this, job, submitted, recorder = traced ? tracing.recorder->shared_from_this() : nullptr] {
-        carry_out(job, submitted->ticket.get(), recorder.get());
-      });
+  submitted->done = stream_.submit([this, job, arrays = submitted->arrays, after = issued.after,
+                                    run = std::move(issued.run)] { carry_out(job, after, run); });
+  if (history_) {
+    // A trace shows how long the ranks waited for each other, so there they do wait.
+    if (!history_->add(signature) || job.recording) surprise_ = submitted->done;
+    submitted->surprise = surprise_;
+  }
   return Work(submitted);
 }
 
-void Communicator::carry_out(const Job& job, GpuTicket* ticket, Recorder* recorder) {
-  running_ = job;
-  bytes_of_running_ = 0;
-  Moment begin = Moment::now();
-  agree(1, {this});
-  const std::chrono::duration<double> waited = Clock::now() - begin.host;
-  CUstream_st* const gpu_stream = ticket != nullptr ? lane_->prepare(job, *ticket) : nullptr;
-  if (recorder != nullptr && ticket != nullptr) begin = recorder->now(gpu_stream);
-  if (ticket != nullptr) {
-    count_bytes(lane_->run(job, *ticket));
-  } else if (job.signature.count > 0) {
-    algorithms_.run(job);
-  }
-  if (recorder == nullptr) return;
-  const bool receives = job.signature.kind == Collective::send && rank_ == 1;
-  const bool ring = job.signature.kind == Collective::ring_all_reduce;
-  recorder->add(
-      {.name = receives ? "recv" : name_of(ring ? Collective::all_reduce : job.signature.kind),
+std::shared_ptr<Recording> Communicator::start_recording(const Signature& signature) const {
+  if (tracing.recorder == nullptr || tracing.recorder->full()) return nullptr;
+  const bool receives = signature.kind == Collective::send && rank_ == 1;
+  const bool ring = signature.kind == Collective::ring_all_reduce;
+  return std::make_shared<Recording>(Recording{
+      tracing.recorder->shared_from_this(),
+      {.name = receives ? "recv" : name_of(ring ? Collective::all_reduce : signature.kind),
        .category = "communication",
-       .lane = Recorder::first_communication_lane + channel_,
-       .begin = begin,
-       .end = ticket != nullptr ? recorder->now(gpu_stream) : Moment::now(),
-       .communication = Span::Communication{
-           job.signature.label.data(), fmt::format("{}.{}", channel_, members_[0]),
-           job.signature.number, bytes_of_running_, waited.count()}});
+       .lane = Recorder::first_communication_lane + channel_},
+      {signature.label.data(), fmt::format("{}.{}", channel_, members_[0]), signature.number}});
 }
 
-/// Returns the ranks of the world that were too late.
-std::vector<int> Communicator::run(Exchange& exchange) {
-  // A rank that has finished waits as long as the others work, as a launcher would.
-  const auto patience = running_.signature.kind == Collective::leave ? for_ever : settings_.timeout;
+void Communicator::carry_out(const Job& job, const Event& after,
+                             const std::function<void()>& on_gpu) {
+  running_ = &job;
   try {
-    return distinct(transport_->run(
-        exchange, Clock::now() + std::chrono::duration_cast<Clock::duration>(patience)));
-  } catch (const LostPeers& lost) {
-    const bool leaving = running_.signature.kind == Collective::leave;
-    throw PeerFailure(
-        fmt::format("lost the connection to {}, which died or failed, during {}",
-                    name_ranks(distinct(lost.ranks)),
-                    leaving ? "the wait for the job's end" : describe(running_.signature)));
-  }
-}
-
-/// Compares the running signature with everyone's, on the first `channels` of each group.
-void Communicator::agree(int channels, const std::vector<const Communicator*>& groups) {
-  Signature& own = running_.signature;
-  Exchange exchange;
-  for (const Communicator* group : groups) {
-    for (const int peer : group->members_) {
-      for (int i = 0; i < channels && peer != transport_->rank(); ++i)
-        exchange.sends.push_back({peer, bytes_of(own), group->channel_ + i});
+    after.wait();
+    const Moment begin = Moment::now();
+    agreement_.reach(job);
+    if (job.recording) {
+      job.recording->span.begin = begin;
+      job.recording->facts.waited_seconds =
+          std::chrono::duration<double>(Clock::now() - begin.host).count();
     }
+    if (on_gpu) return on_gpu();
+    job.record(nullptr, [&] {
+      if (job.signature.count > 0) algorithms_.run(job);
+    });
+  } catch (...) {
+    launches_->order.note_failure(std::current_exception());
+    throw;
   }
-  std::vector<Signature> posted(exchange.sends.size());
-  exchange.receives = exchange.sends;
-  for (std::size_t i = 0; i < posted.size(); ++i) exchange.receives[i].bytes = bytes_of(posted[i]);
-
-  std::vector<int> absent = run(exchange);
-  if (absent.empty() && std::ranges::count(posted, own) == std::ssize(posted)) return;
-
-  std::map<int, std::optional<Signature>> by_rank{{transport_->rank(), own}};
-  for (std::size_t i = 0; i < posted.size(); ++i) {
-    std::optional<Signature>& doing = by_rank[exchange.receives[i].peer];
-    if (posted[i] != Signature() && doing.value_or(own) == own) doing = posted[i];
-  }
-  // One whose signature came has arrived, even if it gave up before it took ours.
-  const auto silent = [&](int peer) { return !by_rank[peer]; };
-  if (std::ranges::any_of(absent, silent)) std::erase_if(absent, std::not_fn(silent));
-  if (!absent.empty())
-    throw PeerFailure(fmt::format("{} did not reach a collective within {} s:{}",
-                                  name_ranks(absent), settings_.timeout.count(),
-                                  describe_ranks(by_rank)));
-  fail("the ranks disagree about the next collective:{}", describe_ranks(by_rank));
 }
 
 void Communicator::exchange_data(Exchange& exchange) {
-  const Clock::time_point started = Clock::now();
-  for (std::vector<Message>* messages : {&exchange.sends, &exchange.receives}) {
-    for (Message& message : *messages) message = {members_[message.peer], message.bytes, channel_};
-  }
-  const std::int64_t sent = total_size(exchange.sends);
-  count_bytes(sent);
-  const std::vector<int> absent = run(exchange);
-  if (!absent.empty())
-    throw PeerFailure(fmt::format("{} stalled for {} s during {}", name_ranks(absent),
-                                  settings_.timeout.count(), describe(running_.signature)));
-
-  const auto busiest = static_cast<double>(std::max(sent, total_size(exchange.receives)));
-  if (const std::optional<dist::Link>& link = running_.link; link && busiest > 0) {
-    std::this_thread::sleep_until(
-        started +
-        std::chrono::duration<double>(link->latency_seconds + busiest / link->bytes_per_second));
-  }
+  count_bytes(*running_, total_size(exchange.sends));
+  agreement_.move_data(exchange);
 }
 
 }  // namespace shardgrad::detail

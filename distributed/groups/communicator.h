@@ -5,17 +5,19 @@
 #include <memory>
 
 #include "shardgrad/autograd/placement.h"
-#include "shardgrad/core/recorder.h"
 #include "shardgrad/core/stream.h"
 #include "shardgrad/distributed/groups/algorithms.h"
 #include "shardgrad/distributed/groups/gpu_lane.h"
+#include "shardgrad/distributed/groups/history.h"
 
 namespace shardgrad::detail {
 
 struct Submitted {
   Event done;
   std::vector<Array> arrays;  // so that the waiting thread frees them, at a predictable moment
-  std::unique_ptr<GpuTicket> ticket;  // after the arrays, so that it joins before they are freed
+  std::unique_ptr<GpuTicket> ticket;  // with NCCL, it has the arrays instead
+  /// The group's last collective, up to this one, that its `History` did not foresee.
+  Event surprise;
 };
 
 /// The time that a rank has spent in `Work::wait`.
@@ -88,40 +90,41 @@ class Communicator final : public ShardGroup {
     std::vector<std::shared_ptr<Communicator>> groups;
     int next_channel = 0;
   };
-  /// For collectives, for messages to a higher rank, and for those to a lower one.
-  static constexpr int channels_per_group = 3;
 
   Communicator(std::shared_ptr<Transport> transport, const JobSettings& settings,
-               std::vector<int> members, int channel, std::shared_ptr<Counters> counters);
+               std::shared_ptr<RankLaunches> launches, std::vector<int> members, int channel,
+               std::shared_ptr<Counters> counters);
 
   void count(std::int64_t dist::CommStats::* calls);
-  void count_bytes(std::int64_t bytes);
+  void count_bytes(const Job& job, std::int64_t bytes);
   dist::Work submit(Signature signature, const Array& input = {}, const Array& output = {},
                     std::vector<Route> routes = {});
   /// Every rank's `lengths`, in rank order.
   std::vector<std::int64_t> share_lengths(const std::vector<std::int64_t>& lengths,
                                           std::string_view label);
-  void carry_out(const Job& job, GpuTicket* ticket, Recorder* recorder);
+  std::shared_ptr<Recording> start_recording(const Signature& signature) const;
+  void carry_out(const Job& job, const Event& after, const std::function<void()>& on_gpu);
   GpuLane& lane_for(Device device);
-  void agree(int channels, const std::vector<const Communicator*>& groups);
   void exchange_data(Exchange& exchange);
-  std::vector<int> run(Exchange& exchange);
 
   std::shared_ptr<Transport> transport_;
   JobSettings settings_;
+  std::shared_ptr<RankLaunches> launches_;
   std::vector<int> members_;
   int rank_;
   int channel_;
   std::shared_ptr<Counters> counters_;
   dist::GroupOptions options_;
   std::int64_t submitted_ = 0;
+  std::optional<History> history_;  // from the first collective that NCCL carries
+  Event surprise_;
   std::map<std::pair<int, int>, std::unique_ptr<Communicator>> pairs_;  // by sender and receiver
   std::weak_ptr<Family> family_;
   std::shared_ptr<Family> own_family_;  // in the world only
 
   // Used on the stream only.
-  Job running_;
-  std::int64_t bytes_of_running_ = 0;
+  const Job* running_ = nullptr;
+  Agreement agreement_;
   HostAlgorithms algorithms_;
   std::unique_ptr<GpuLane> lane_;  // made for the first tensor on a GPU
 

@@ -1,29 +1,45 @@
 #pragma once
 
 #include <chrono>
-#include <cstdint>
 #include <memory>
+#include <mutex>
 
-#include "shardgrad/core/cuda/gpu.h"
+#include "shardgrad/distributed/groups/agreement.h"
 #include "shardgrad/distributed/groups/algorithms.h"
+#include "shardgrad/distributed/groups/launch_order.h"
 
 namespace shardgrad::detail {
 
-/// Orders one collective against the card's compute stream. The host never waits for the card.
+class NcclQueue;
+
+/// What all of a rank's groups share to use NCCL.
+struct RankLaunches {
+  explicit RankLaunches(bool ranks_are_threads) : order(ranks_are_threads) {}
+
+  LaunchOrder order;
+  std::once_flag started;
+  std::shared_ptr<NcclQueue> queue;
+};
+
+/// The caller's end of a collective that NCCL carries. The host never waits for the card. If the
+/// ticket is dropped, the tensors live until the card has finished, and no computation waits.
 class GpuTicket {
  public:
   GpuTicket() = default;
   GpuTicket(const GpuTicket&) = delete;
   GpuTicket& operator=(const GpuTicket&) = delete;
-  /// Joins, so that memory freed afterwards is not reused too early.
   virtual ~GpuTicket() = default;
 
+  virtual Device device() const = 0;
+  /// Once the group's thread is done with it: whether it has ended, well or badly.
   virtual bool finished() const = 0;
-  /// Makes later computation wait for the collective.
+  /// As in `LaunchOrder`.
+  virtual bool hurry(const Event& agreed) = 0;
+  /// Makes later computation wait for the collective, and lets go of the tensors.
   virtual void join() = 0;
 };
 
-/// A group's collectives on one card, on a stream of their own.
+/// A group's collectives on one card.
 class GpuLane {
  public:
   struct Settings {
@@ -34,7 +50,15 @@ class GpuLane {
     bool nccl;
     std::chrono::duration<double> timeout;
   };
-  static std::unique_ptr<GpuLane> open(const Settings& settings, HostAlgorithms& host);
+  struct Issued {
+    /// The group's thread waits for this, has the ranks agree, and then calls `run`.
+    Event after;
+    std::function<void()> run;
+    /// Null if the data goes through the host.
+    std::unique_ptr<GpuTicket> ticket;
+  };
+  static std::unique_ptr<GpuLane> open(const Settings& settings, HostAlgorithms& host,
+                                       Agreement& agreement, std::shared_ptr<RankLaunches> shared);
 
   GpuLane() = default;
   GpuLane(const GpuLane&) = delete;
@@ -43,11 +67,9 @@ class GpuLane {
 
   virtual Device device() const = 0;
   /// On the rank's thread: the collective will see all that has been computed so far.
-  virtual std::unique_ptr<GpuTicket> issue() = 0;
-  /// On the group's thread, once the ranks agree. Returns the stream, which now waits for `ticket`.
-  virtual CUstream_st* prepare(const Job& job, GpuTicket& ticket) = 0;
-  /// After that. Returns the bytes sent other than by the host.
-  virtual std::int64_t run(const Job& job, GpuTicket& ticket) = 0;
+  virtual Issued issue(const Job& job, const std::vector<Array>& arrays) = 0;
+  /// Before the rank leaves: waits until the card has finished its collectives, of any group.
+  virtual void drain() = 0;
   /// On the group's thread, once all ranks are leaving.
   virtual void close() = 0;
 };

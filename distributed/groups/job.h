@@ -1,9 +1,19 @@
 #pragma once
 
+#include "shardgrad/core/recorder.h"
 #include "shardgrad/distributed/groups/signature.h"
 #include "shardgrad/distributed/transport/transport.h"
 
 namespace shardgrad::detail {
+
+/// Up to this many ranks, each sends straight to all others: rounds would save no message.
+inline constexpr int few_ranks = 3;
+
+inline std::int64_t total_size(const std::vector<Message>& messages) {
+  std::int64_t total = 0;
+  for (const Message& message : messages) total += std::ssize(message.bytes);
+  return total;
+}
 
 /// A stretch of a buffer, in bytes.
 struct Extent {
@@ -19,6 +29,13 @@ struct Route {
   Extent received;
 };
 
+/// A collective's span in a trace, while it is being filled in.
+struct Recording {
+  std::shared_ptr<Recorder> recorder;
+  Span span;
+  Span::Communication facts;
+};
+
 /// A collective, with its memory on the host or on a GPU. An all-reduce and a broadcast have one
 /// buffer for both.
 struct Job {
@@ -28,6 +45,18 @@ struct Job {
   std::optional<dist::Link> link;  // to simulate
   /// One for each rank, in an all-to-all and in a gather of unequal lengths.
   std::vector<Route> routes;
+  std::shared_ptr<Recording> recording;  // null unless it is traced
+
+  /// Calls `work`, which moves the data, and ends the span. On a GPU it is timed in `stream`.
+  void record(CUstream_st* stream, const std::function<void()>& work) const {
+    if (!recording) return work();
+    auto& [recorder, span, facts] = *recording;
+    if (stream != nullptr) span.begin = recorder->now(stream);
+    work();
+    span.end = stream != nullptr ? recorder->now(stream) : Moment::now();
+    span.communication = facts;
+    recorder->add(std::move(span));
+  }
 };
 
 }  // namespace shardgrad::detail

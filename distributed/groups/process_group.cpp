@@ -81,15 +81,18 @@ bool Work::is_completed() const {
 void Work::wait() {
   if (!submitted_) return;
   detail::Waiting& waiting = detail::Waiting::of_this_rank();
+  const auto& [done, arrays, ticket, surprise] = *submitted_;
+  const Device device = ticket ? ticket->device() : arrays.empty() ? cpu : arrays[0].device();
   const auto keep_in_step = [&] {
-    if (waiting.in_step_with_gpu && submitted_->ticket)
-      cuda::synchronize(submitted_->arrays[0].device());
+    if (waiting.in_step_with_gpu && device.type == DeviceType::cuda) cuda::synchronize(device);
   };
   keep_in_step();
   const TraceScope span("wait", "wait");
   const auto started = detail::Clock::now();
-  submitted_->done.wait();
-  if (submitted_->ticket) submitted_->ticket->join();
+  // A collective that was foreseen may go to NCCL first, and be checked afterwards.
+  if (ticket) surprise.wait();
+  if (!ticket || !ticket->hurry(done)) done.wait();
+  if (ticket) ticket->join();
   keep_in_step();
   waiting.total += detail::Clock::now() - started;
   submitted_ = nullptr;

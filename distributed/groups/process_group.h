@@ -62,7 +62,8 @@ class [[nodiscard]] Work {
 
   bool is_completed() const;
   /// Throws if this or an earlier collective of the group failed. On a GPU it is the card's later
-  /// work that waits, and the host only until every rank has queued the collective.
+  /// work that waits, and the host at most until every rank has called the collective. If the host
+  /// did not wait, the next read from the card or the next collective throws instead.
   void wait();
 
  private:

@@ -27,7 +27,11 @@ std::unique_ptr<Transport> ThreadHub::connect(int rank) {
 void ThreadHub::abort(int failed_rank) {
   const std::scoped_lock lock(mutex_);
   if (!failed_rank_) failed_rank_ = failed_rank;
-  changed_.notify_all();
+  for (std::condition_variable& rank : changed_) rank.notify_all();
+}
+
+void ThreadHub::wake_peers(std::span<const Transfer> transfers) {
+  for (const Transfer& transfer : transfers) changed_[transfer.message->peer].notify_all();
 }
 
 bool ThreadHub::collect(std::vector<Transfer>& incoming, const Exchange& exchange, Lock& lock) {
@@ -49,8 +53,8 @@ bool ThreadHub::collect(std::vector<Transfer>& incoming, const Exchange& exchang
   if (exchange.consume) exchange.consume();
   lock.lock();
   for (const Transfer& in : arrived) *in.mailbox = {};
+  wake_peers(arrived);
   incoming.erase(first_arrived, incoming.end());
-  changed_.notify_all();
   return true;
 }
 
@@ -69,7 +73,7 @@ std::vector<int> ThreadHub::run(int rank, Exchange& exchange, Clock::time_point 
     incoming.push_back({&message, &mailboxes_[{message.channel, message.peer, rank}]});
     incoming.back().mailbox->receiver_waits = true;
   }
-  changed_.notify_all();
+  wake_peers(outgoing);
 
   const auto is_awaited = [](const Transfer& out) { return out.mailbox->receiver_waits; };
   while (true) {
@@ -79,10 +83,10 @@ std::vector<int> ThreadHub::run(int rank, Exchange& exchange, Clock::time_point 
     // An exchange that all have reached is finished, so that each rank learns what the others sent.
     const bool all_reached = incoming.empty() && std::ranges::all_of(outgoing, is_awaited);
     if ((failed_rank_ && !all_reached) || Clock::now() >= deadline) break;
-    changed_.wait_until(lock, deadline);
+    changed_[rank].wait_until(lock, deadline);
   }
   for (const Transfer& in : incoming) in.mailbox->receiver_waits = false;
-  changed_.notify_all();
+  wake_peers(incoming);
 
   std::vector<int> absent;
   for (const Transfer& late : incoming.empty() ? outgoing : incoming) {
@@ -91,7 +95,7 @@ std::vector<int> ThreadHub::run(int rank, Exchange& exchange, Clock::time_point 
   }
   // The messages' memory is about to be freed, so take them back once nobody is reading.
   for (const Transfer& out : outgoing) {
-    changed_.wait(lock, [&] { return out.mailbox->stage != Stage::being_read; });
+    changed_[rank].wait(lock, [&] { return out.mailbox->stage != Stage::being_read; });
     out.mailbox->stage = Stage::empty;
   }
   check(!failed_rank_, "a collective was abandoned because rank {} failed",

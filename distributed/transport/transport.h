@@ -66,7 +66,8 @@ class Transport {
   int size() const { return size_; }
 
   /// Returns the peers that had not done their part by the deadline; normally none. Several
-  /// threads may call it at once, on different channels.
+  /// threads may call it at once, on different channels, or if one only sends and one only
+  /// receives.
   virtual std::vector<int> run(Exchange& exchange, Clock::time_point deadline) = 0;
 
  private:

@@ -7,6 +7,7 @@
 #include <mutex>
 #include <utility>
 
+#include "shardgrad/core/cuda/driver_lock.h"
 #include "shardgrad/core/cuda/gpu.h"
 
 // What the vendors' libraries keep between calls.
@@ -19,6 +20,8 @@ State& state_of(detail::Gpu& gpu) {
   static std::mutex mutex;
   static auto& states = *new std::map<const detail::Gpu*, State>;
   const std::scoped_lock lock(mutex);
+  if (const auto found = states.find(&gpu); found != states.end()) return found->second;
+  const detail::DriverLock loading;
   return states.try_emplace(&gpu, gpu).first->second;
 }
 
@@ -36,6 +39,7 @@ class PlanCache {
     if (found != entries_.end()) {
       entries_.splice(entries_.begin(), entries_, found);
     } else {
+      const detail::DriverLock loading;
       entries_.emplace_front(key, make());
       if (entries_.size() > capacity_) entries_.pop_back();
     }

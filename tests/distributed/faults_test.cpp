@@ -149,7 +149,8 @@ TEST(Faults, EndTheJobUnderMpi) {
   if (!have_mpi()) GTEST_SKIP() << "this build has no MPI";
   expect_job_to_end(mpirun(3), "Throws", "[2, 3] and [4, 5] (rank 1)");
   expect_job_to_end(mpirun(3), "Disagrees", "rank 1: collective 1, all_reduce (sum) of 5 float32");
-  expect_job_to_end(mpirun(3), "Stalls", "rank 2 did not reach");
+  for (const int ranks : {3, 6}) expect_job_to_end(mpirun(ranks), "Stalls", "rank 2 did not reach");
+  expect_job_to_end(mpirun(6), "Disagrees", "ranks 0, 2, 3, 4, 5: collective 1");
 }
 
 TEST(Faults, EndTheJobUnderGloo) {
@@ -157,7 +158,9 @@ TEST(Faults, EndTheJobUnderGloo) {
   expect_job_to_end(launcher(3), "Throws", "[2, 3] and [4, 5] (rank 1)");
   expect_job_to_end(launcher(3), "Disagrees",
                     "rank 1: collective 1, all_reduce (sum) of 5 float32");
-  expect_job_to_end(launcher(3), "Stalls", "rank 2 did not reach");
+  for (const int ranks : {3, 6})
+    expect_job_to_end(launcher(ranks), "Stalls", "rank 2 did not reach");
+  expect_job_to_end(launcher(6), "Disagrees", "ranks 0, 2, 3, 4, 5: collective 1");
 }
 
 TEST(Faults, AKilledRankIsNamedByTheLauncherAndByTheOthers) {
@@ -166,12 +169,15 @@ TEST(Faults, AKilledRankIsNamedByTheLauncherAndByTheOthers) {
     EXPECT_EQ(run(mpirun(3) + job).status, 128 + SIGKILL);
   }
   if (!have_gloo()) GTEST_SKIP() << "this build has no Gloo, or no launcher";
-  const Outcome outcome = run(launcher(3) + Words{"env", "--ignore-signal=TERM"} + job);
-  EXPECT_EQ(outcome.status, 128 + SIGKILL);
-  EXPECT_THAT(outcome.err,
-              testing::ContainsRegex("rank 1 \\(process [0-9]+\\) was killed by signal 9"));
-  EXPECT_THAT(outcome.err,
-              HasSubstr("lost the connection to rank 1, which died or failed, during collective"));
+  for (const int ranks : {3, 6}) {
+    const Outcome outcome = run(launcher(ranks) + Words{"env", "--ignore-signal=TERM"} + job);
+    EXPECT_EQ(outcome.status, 128 + SIGKILL);
+    EXPECT_THAT(outcome.err,
+                testing::ContainsRegex("rank 1 \\(process [0-9]+\\) was killed by signal 9"));
+    EXPECT_THAT(
+        outcome.err,
+        HasSubstr("lost the connection to rank 1, which died or failed, during collective"));
+  }
 }
 
 TEST(Faults, AnyExceptionNamesItsRank) { expect_job_to_end({}, "ThrowsSomethingElse", "(rank 1)"); }

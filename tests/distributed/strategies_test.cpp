@@ -14,8 +14,9 @@ TEST(Strategies, HoldAndSendWhatTheFormulasSay) {
   constexpr double p = 8 * (64 * 64 + 64) + 64;
   constexpr double n = 4;
   constexpr double others = (n - 1) / n;
+  constexpr double small = 9 * 64;  // in buckets of their own, which go whole to every rank
   const std::map<std::string, std::pair<double, double>> state_and_traffic{
-      {"ddp", {16 * p, 8 * p * others}},
+      {"ddp", {16 * p, 8 * (p - small) * others + 4 * small * (n - 1)}},
       {"zero1", {8 * p + 8 * p / n, 8 * p * others}},
       {"zero2", {4 * p + 12 * p / n, 8 * p * others}},
       {"fsdp", {16 * p / n, 12 * p * others}},

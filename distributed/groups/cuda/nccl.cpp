@@ -1,6 +1,7 @@
 #include "shardgrad/distributed/groups/cuda/nccl.h"
 
 #include <array>
+#include <thread>
 
 namespace shardgrad::detail {
 namespace {
@@ -53,28 +54,24 @@ std::string explain(ncclResult_t status, ncclComm_t communicator) {
 
 }  // namespace
 
-Nccl::Nccl(const GpuLane::Settings& settings, HostAlgorithms& host, cudaStream_t stream)
-    : settings_(settings), stream_(stream) {
+void Nccl::connect(HostAlgorithms& host) {
+  Gpu::of(settings_.device);
   ncclUniqueId id{};
-  if (settings.rank == 0) {
-    const ncclResult_t status = api().ncclGetUniqueId(&id);
-    if (status != ncclSuccess) fail("NCCL: ncclGetUniqueId failed: {}", explain(status, nullptr));
+  if (settings_.rank == 0) {
+    const DriverLock loading;
+    const ncclResult_t made = api().ncclGetUniqueId(&id);
+    if (made != ncclSuccess) fail("NCCL: ncclGetUniqueId failed: {}", explain(made, nullptr));
   }
   host.broadcast(std::as_writable_bytes(std::span(&id, 1)), 0);
 
   // Only a communicator that does not block can be aborted safely.
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 0;
-  settle(api().ncclCommInitRankConfig(&communicator_, settings.size, id, settings.rank, &config),
+  const DriverLock allocating;
+  settle(api().ncclCommInitRankConfig(&communicator_, settings_.size, id, settings_.rank, &config),
          "connecting the ranks (each needs a card of its own; the threads and mpi back ends can "
          "share one)");
-  host.barrier();  // so that no kernel spins while a rank of this process still sets up
-  watchdog_ = std::jthread([this](const std::stop_token& stop) { watch(stop); });
-}
-
-Nccl::~Nccl() {
-  watchdog_ = {};
-  if (communicator_ != nullptr) api().ncclCommAbort(communicator_);
+  connected_ = true;
 }
 
 /// The sends and receives of one group progress together, so their order cannot deadlock.
@@ -117,75 +114,41 @@ ncclResult_t Nccl::call(const Job& job) {
   }
 }
 
-std::shared_ptr<const CudaEvent> Nccl::enqueue(const Job& job) {
-  const std::scoped_lock lock(mutex_);
-  if (!failure_.empty()) throw Error(failure_);
-  // The kernel is in the stream only once the call has settled, so the event comes after.
-  settle(call(job), describe(job.signature));
-  if (in_flight_.empty()) progressed_ = Clock::now();
-  in_flight_.push_back({std::make_shared<CudaEvent>(stream_), job.signature});
-  return in_flight_.back().done;
+void Nccl::enqueue(const Job& job) { settle(call(job), describe(job.signature)); }
+
+ncclResult_t Nccl::poll() {
+  ncclResult_t found = ncclSuccess;
+  const ncclResult_t asked = api().ncclCommGetAsyncError(communicator_, &found);
+  return asked != ncclSuccess ? asked : found;
+}
+
+void Nccl::settle(ncclResult_t returned, const std::string& what) {
+  const Clock::time_point started = Clock::now();
+  // Initialisation may report success and go on in the background all the same.
+  ncclResult_t latest = returned == ncclSuccess ? poll() : returned;
+  for (; latest == ncclInProgress; latest = poll()) {
+    check(Clock::now() - started < settings_.timeout, "NCCL: {} took more than {} s", what,
+          settings_.timeout.count());
+    std::this_thread::sleep_for(20us);
+  }
+  if (latest != ncclSuccess) fail("NCCL: {} failed: {}", what, explain(latest, communicator_));
+}
+
+void Nccl::check_health() {
+  const ncclResult_t found = poll();
+  if (found != ncclSuccess && found != ncclInProgress)
+    fail("NCCL: the communicator failed: {}", explain(found, communicator_));
 }
 
 void Nccl::close() {
-  check_cuda(cudaStreamSynchronize(stream_), "cudaStreamSynchronize");  // the watchdog bounds this
-  watchdog_ = {};
-  if (!failure_.empty()) throw Error(failure_);
-  in_flight_.clear();
-  settle(api().ncclCommFinalize(communicator_), "finalising");
-  const ncclResult_t status = api().ncclCommDestroy(std::exchange(communicator_, nullptr));
-  if (status != ncclSuccess) fail("NCCL: ncclCommDestroy failed: {}", explain(status, nullptr));
-}
-
-void Nccl::settle(ncclResult_t status, const std::string& what) {
-  const Clock::time_point started = Clock::now();
-  // Initialisation may report success and go on in the background all the same.
-  if (status == ncclSuccess) status = ncclInProgress;
-  while (status == ncclInProgress && Clock::now() - started < settings_.timeout) {
-    const ncclResult_t asked = api().ncclCommGetAsyncError(communicator_, &status);
-    if (asked != ncclSuccess) status = asked;
-    if (status == ncclInProgress) std::this_thread::sleep_for(20us);
-  }
-  if (status == ncclSuccess) return;
-  abort(status == ncclInProgress
-            ? fmt::format("NCCL: {} took more than {} s", what, settings_.timeout.count())
-            : fmt::format("NCCL: {} failed: {}", what, explain(status, communicator_)));
-  throw Error(failure_);
-}
-
-void Nccl::watch(const std::stop_token& stop) {
-  const auto period = std::min<std::chrono::duration<double>>(500ms, settings_.timeout / 4);
-  std::condition_variable_any stopped;
-  std::unique_lock lock(mutex_);
-  while (!stopped.wait_for(lock, stop, period,
-                           [&] { return stop.stop_requested() || !failure_.empty(); })) {
-    try {
-      inspect();
-    } catch (const Error& error) {
-      abort(error.what());
-    }
-  }
-}
-
-void Nccl::inspect() {
   Gpu::of(settings_.device);
-  for (; !in_flight_.empty() && in_flight_.front().done->reached(); in_flight_.pop_front())
-    progressed_ = Clock::now();
-  ncclResult_t status = ncclSuccess;
-  const ncclResult_t asked = api().ncclCommGetAsyncError(communicator_, &status);
-  if (asked != ncclSuccess) status = asked;
-  if (status != ncclSuccess && status != ncclInProgress)
-    fail("NCCL: the communicator failed: {}", explain(status, communicator_));
-  if (!in_flight_.empty() && Clock::now() - progressed_ > settings_.timeout) {
-    fail("NCCL: {} did not finish within {} s", describe(in_flight_.front().signature),
-         settings_.timeout.count());
-  }
+  const DriverLock freeing;
+  settle(api().ncclCommFinalize(communicator_), "finalising");
+  const ncclResult_t ended = api().ncclCommDestroy(std::exchange(communicator_, nullptr));
+  if (ended != ncclSuccess) fail("NCCL: ncclCommDestroy failed: {}", explain(ended, nullptr));
 }
 
-void Nccl::abort(const std::string& reason) {
-  failure_ = reason;
-  // First, because the abort wakes whoever is waiting to read what the collective left.
-  if (!in_flight_.empty()) gpu_.report_failure(reason);
+void Nccl::abort() {
   if (communicator_ != nullptr) api().ncclCommAbort(std::exchange(communicator_, nullptr));
 }
 

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <array>
+#include <future>
+#include <mutex>
+#include <optional>
+#include <thread>
+#include <vector>
+
+#include "shardgrad/distributed/groups/signature.h"
+#include "shardgrad/distributed/transport/transport.h"
+
+namespace shardgrad::detail {
+
+/// The message with which ranks agree on a collective.
+struct Note {
+  Signature signature;
+  /// Some rank that the sender has heard of is doing something else, or is gone.
+  std::int32_t differs = 0;
+  /// Some such rank has announced the collective before this one.
+  std::int32_t announced = 0;
+
+  Bytes bytes() { return std::as_writable_bytes(std::span(this, 1)); }
+};
+
+/// A deadline for what must not have one.
+inline constexpr std::chrono::years for_ever(100);
+
+/// Tells all ranks of a group which collective this one is in, once it has waited there for long. A
+/// rank that waits for an absent one cannot answer questions, so without this the first rank to
+/// time out could not tell who is absent and who is only waiting.
+///
+/// The messages stay on offer until the peers take them. If all goes well after all, that happens
+/// during the next collective, so odd and even collectives have a channel each.
+class Announcer {
+ public:
+  static constexpr int channels = 2;
+
+  Announcer(Transport& transport, std::vector<int> peers, int first_channel,
+            Clock::duration patience)
+      : transport_(transport),
+        peers_(std::move(peers)),
+        first_channel_(first_channel),
+        patience_(patience) {}
+
+  Clock::duration patience() const { return patience_; }
+  int channel(std::int64_t number) const { return first_channel_ + static_cast<int>(number % 2); }
+
+  /// Announces the collective when the patience is over, unless `end` comes first.
+  void begin(const Signature& signature);
+  void end();
+  /// At once, unless that has been done.
+  void announce(const Signature& signature);
+  bool has_announced(std::int64_t number);
+  /// Waits until the peers have taken the announcement. False if they did not in time.
+  bool finish(std::int64_t number, Clock::time_point deadline);
+
+ private:
+  void send(const Signature& signature);
+  void patrol(const std::stop_token& stop);
+
+  Transport& transport_;
+  std::vector<int> peers_;
+  int first_channel_;
+  Clock::duration patience_;
+
+  std::mutex mutex_;
+  std::optional<Signature> awaited_;
+  Clock::time_point due_;
+  std::array<std::future<void>, channels> sending_;
+  std::jthread patrol_;  // last, so that it stops first
+};
+
+}  // namespace shardgrad::detail
