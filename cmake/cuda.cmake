@@ -19,7 +19,7 @@ if(NOT SHARDGRAD_WITH_CUDA)
 endif()
 
 if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)  # the second brings PTX, for later cards
+  set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)  # the last brings PTX, for later cards
 endif()
 enable_language(CUDA)
 if(NOT cuda_std_20 IN_LIST CMAKE_CUDA_COMPILE_FEATURES)  # CMake before 3.25.2 does not know it

@@ -163,6 +163,8 @@ class Cudnn {
 }  // namespace
 
 std::string cudnn_objection(Gpu& gpu, const AttentionProblem& problem) {
+  if (gpu.properties().compute_capability < 80)
+    return fmt::format("cuDNN needs compute capability 8.0, which {} lacks", gpu.properties().name);
   const DType dtype = problem.query.dtype();
   if (element_size(dtype) != 2)
     return fmt::format("cuDNN needs float16 or bfloat16, not {}", dtype);

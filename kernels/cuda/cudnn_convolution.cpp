@@ -68,6 +68,8 @@ class CudnnConvolutions {
 }  // namespace
 
 std::string cudnn_objection(Gpu& gpu, const ConvolutionProblem& problem) {
+  if (problem.dtype == bfloat16 && gpu.properties().compute_capability < 80)
+    return "the card has no bfloat16";
   return state_of<CudnnConvolutions>(gpu).objection(problem);
 }
 

@@ -149,6 +149,12 @@ bool fuse(Gpu& gpu, const Array& a, const Array& b, const Matmul& kernel) {
 }  // namespace
 
 void run(Gpu& gpu, const Matmul& kernel) {
+  // Such a card can still store and convert bfloat16, as loading a model's weights needs.
+  const detail::GpuProperties& card = gpu.properties();
+  detail::check(kernel.a.dtype() != bfloat16 || card.compute_capability >= 80,
+                "matmul: {} has compute capability {}.{}, and bfloat16 needs 8.0; use float16 "
+                "(--precision fp16) or float32",
+                card.name, card.compute_capability / 10, card.compute_capability % 10);
   if (finish_if_empty(kernel)) return;
   const DType dtype = is_floating_point(kernel.a.dtype()) ? kernel.a.dtype() : int64;
   const Array a = dense(kernel.a, dtype);

@@ -207,4 +207,25 @@ TEST_F(Gpu, TwoProcessesMatchPyTorchThroughMpi) {
   expect_parity(mpirun(2) + reference_run() + sharded + Words{"--backend", "mpi"}, "fp32");
 }
 
+TEST_F(Gpu, AHalfResidualMatchesPyTorch) {
+  expect_parity(reference_run() + Words{"--half-residual"}, "bf16");
+}
+
+TEST_F(Gpu, DropoutOnPaddedSamplesIsTheCpus) {
+  const auto dropped = [](sg::Device device) {
+    std::vector<sg::Tensor> parts;
+    on_ranks(1, [&](ProcessGroup& world) {
+      sg::manual_seed(1);
+      const sg::Tensor ones = sg::ones({4, 2, 5, 8});
+      for (const auto& batch :
+           sg::dist::DataLoader({ones, ones}, world, {.global_batch = 4, .padded = true})) {
+        const sg::Tensor x = sg::dropout(batch.microbatch(1, 2).to(device).inputs, 0.5);
+        parts.push_back(sg::scaled_dot_product_attention(x, x, x, {.dropout_p = 0.5}));
+      }
+    });
+    return sg::cat(parts);
+  };
+  EXPECT_TRUE(close(dropped(gpu), dropped(sg::cpu)));
+}
+
 }  // namespace
