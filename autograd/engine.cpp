@@ -7,6 +7,7 @@
 
 #include "shardgrad/autograd/anomaly.h"
 #include "shardgrad/autograd/split/tag.h"
+#include "shardgrad/autograd/workers.h"
 
 namespace shardgrad {
 namespace detail {
@@ -32,13 +33,24 @@ class Pass {
 
   void run(const std::vector<Tensor>& grad_outputs) {
     const TraceScope span(op_, "pass");
+    const PauseOtherWorkers paused;
     const Scoped running(current, this);
+    const Scoped unsummed(adding_summed_over, split::Group());
     const Scoped quiet(modes(), Modes{.grad = false});
     seed(grad_outputs);
     for (const Edge& root : roots_) release(root);
-    for (Node* node : order_) {
-      run_node(*node);
-      for (const Edge& input : node->inputs) release(input);
+    const std::function<void(Node&)> on_a_worker = [this](Node& node) {
+      const Scoped same_pass(current, this);
+      run_node(node);
+    };
+    for (std::span<Node* const> left = order_; !left.empty();) {
+      const std::span<Node* const> nodes = next_nodes(left);
+      const bool done = nodes.size() > 1 && run_on_workers(nodes, on_a_worker);
+      for (Node* node : nodes) {
+        if (!done) run_node(*node);
+        for (const Edge& input : node->inputs) release(input);
+      }
+      left = left.subspan(nodes.size());
     }
     for (; !callbacks_.empty(); callbacks_.pop_front()) {
       const TraceScope callback("end of backward", "hook");
@@ -50,7 +62,10 @@ class Pass {
     if (!states_.contains(edge.node.get())) return {};
     return with_tag(wrap(pending(edge).sum), port_of(edge), state(edge));
   }
-  void at_end(std::function<void()> callback) { callbacks_.push_back(std::move(callback)); }
+  void at_end(std::function<void()> callback) {
+    const PauseOtherWorkers paused;
+    callbacks_.push_back(std::move(callback));
+  }
   bool needs(const Edge& edge) { return edge.node && state(edge).needed; }
 
   /// Memory that holds the gradient so far, if any, and that nobody else can see.
@@ -85,7 +100,7 @@ class Pass {
 
   /// The same for a gradient that has been summed over ranks, as its tag says.
   void add_summed(const Edge& edge, const Tensor& grad) {
-    const Scoped scope(summed_over_, impl_of(grad).tag->group);
+    const Scoped scope(adding_summed_over, impl_of(grad).tag->group);
     add(edge, held_array(grad));
   }
 
@@ -110,8 +125,8 @@ class Pass {
   void reach(const Edge& edge) {
     State& target = state(edge);
     if (!std::exchange(target.reached, true)) {
-      if (summed_over_ && !port_of(edge).split) target.summed_over = summed_over_;
-    } else if (target.summed_over != summed_over_) {
+      if (adding_summed_over && !port_of(edge).split) target.summed_over = adding_summed_over;
+    } else if (target.summed_over != adding_summed_over) {
       target.summed_over = nullptr;
     }
   }
@@ -196,6 +211,7 @@ class Pass {
   static void run_hooks(const Port& port, const State& state, Array& grad) {
     if (!grad.defined()) return;
     port.hooks.for_each([&](const auto& hook) {
+      const PauseOtherWorkers paused;
       const TraceScope span("gradient hook", "hook");
       grad = writable(std::move(grad));
       Tensor replacement = hook(with_tag(wrap(grad), port, state));
@@ -247,7 +263,7 @@ class Pass {
     for (const Saved& saved : node.saved) backward.saved_.push_back(saved.unpack(node.name));
     RunningOp running{node.name};
     const Scoped inside(modes().op, &running);
-    const Scoped passed_on(summed_over_,
+    const Scoped passed_on(adding_summed_over,
                            node.pure && !node.backward_sums_over ? own.summed_over : nullptr);
     if (options_.retain_graph || node.saved.empty()) {
       node.backward(backward);
@@ -272,11 +288,13 @@ class Pass {
     }
   }
 
+  /// What the gradients that this thread is adding have been summed over.
+  static inline thread_local split::Group adding_summed_over;
+
   const char* op_;
   BackwardOptions options_;
   bool capturing_;
   bool detect_anomaly_ = modes().anomaly;
-  split::Group summed_over_;  // what the gradients that are being added have been summed over
   std::vector<Edge> roots_;
   std::vector<Node*> order_;  // without the leaves, latest first
   std::pmr::monotonic_buffer_resource arena_;

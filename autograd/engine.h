@@ -7,7 +7,8 @@
 #include "shardgrad/autograd/tensor.h"
 
 // Backward runs ops in exactly the reverse of the order in which they finished, on the calling
-// thread. A leaf's hooks run as soon as the last op that uses it has.
+// thread. A leaf's hooks run as soon as the last op that uses it has. The ops of DataParallel's
+// replicas run side by side, each replica's on its own thread.
 namespace shardgrad::autograd {
 
 /// Adds the gradients of `outputs` to every leaf's. A missing `grad_output` is 1, for one element.

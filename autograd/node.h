@@ -15,6 +15,7 @@ namespace shardgrad::detail {
 
 struct Node;
 struct Tag;
+struct Worker;
 class ShardGroup;
 
 /// One output of a node. An input that needs no gradient has an edge without a node.
@@ -58,7 +59,8 @@ struct Node {
   ~Node();
 
   std::string name;
-  std::uint64_t sequence = 0;  // grows with the time of creation
+  std::uint64_t sequence = 0;            // grows with the time of creation
+  std::shared_ptr<const Worker> worker;  // the one that made it, if any
   std::vector<Edge> inputs;
   std::vector<Port> outputs;
   std::vector<Saved> saved;

@@ -5,6 +5,7 @@
 
 #include "shardgrad/autograd/anomaly.h"
 #include "shardgrad/autograd/split/tag.h"
+#include "shardgrad/autograd/workers.h"
 
 namespace shardgrad::autograd {
 
@@ -122,6 +123,7 @@ void Op::attach(std::span<Tensor> outputs, BackwardFunction backward) {
   static std::atomic<std::uint64_t> sequence = 0;
   if (node_) {
     node_->sequence = sequence.fetch_add(1, std::memory_order_relaxed);
+    node_->worker = detail::Worker::current();
     node_->backward = std::move(backward);
     node_->pure = pure_;
     node_->outputs.reserve(outputs.size());

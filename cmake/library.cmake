@@ -5,7 +5,7 @@ set(SHARDGRAD_FOLDERS core kernels autograd nn optim distributed)
 file(GLOB SHARDGRAD_PUBLIC_HEADERS CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}
   autograd/*.h autograd/ops/*.h nn/*.h optim/*.h distributed/training/*.h)
 list(REMOVE_ITEM SHARDGRAD_PUBLIC_HEADERS
-  autograd/anomaly.h autograd/leaf.h autograd/node.h autograd/placement.h
+  autograd/anomaly.h autograd/leaf.h autograd/node.h autograd/placement.h autograd/workers.h
   autograd/tensor_impl.h autograd/ops/support.h optim/gradients.h optim/state_reader.h
   optim/whole_matrices.h
   distributed/training/choices.h distributed/training/rates.h distributed/training/reporter.h

@@ -1,7 +1,9 @@
 #include <atomic>
 #include <latch>
+#include <thread>
 
 #include "distributed/models.h"
+#include "support/process.h"
 
 namespace {
 
@@ -99,6 +101,66 @@ TEST(DataParallel, PassesErrorsOnAndRecovers) {
   plain(x).sum().backward();
   expect_same_state(after_a_step(*model), after_a_step(*plain));
   EXPECT_TRUE(fails_with([] { DataParallel(factory, {}); }, {"at least one device"}));
+}
+
+/// Scales its input, and calls `in_backward` on the way back.
+struct Probed : sg::nn::Module {
+  explicit Probed(std::function<void(const sg::Tensor& scale)> action)
+      : in_backward(std::move(action)) {
+    sg::nn::init::constant_(scale, 2);
+  }
+  sg::Tensor forward(const sg::Tensor& x) const {
+    const sg::Tensor scaled = x * scale;
+    sg::autograd::Op op("probe", {scaled});
+    return op.finish(scaled, [this](sg::autograd::Backward& back) {
+      in_backward(scale);
+      back.add_grad(0, back.grad());
+    });
+  }
+
+  std::function<void(const sg::Tensor&)> in_backward;
+  sg::Tensor& scale = add_parameter("scale", sg::Shape{1});
+};
+
+TEST(DataParallel, RunsTheReplicasBackwardsAtOnce) {
+  std::atomic<int> arrived = 0;
+  const auto meet = [&](const sg::Tensor& scale) {
+    ++arrived;
+    EXPECT_TRUE(testing::Test::HasFailure() || eventually([&] { return arrived >= 3; }));
+    const sg::EnableGrad recording;
+    (scale * 100).sum().backward();  // each of these ends in the first replica's weight
+  };
+  const DataParallel model([&] { return std::make_unique<Probed>(meet); }, devices);
+  const sg::Tensor x = sg::arange(6.0).requires_grad_();
+  model(x).sum().backward();
+  EXPECT_EQ(model->scale.grad().item(), 15 + 3 * 100);
+  EXPECT_TRUE(close(x.grad(), sg::full({6}, 2.0)));
+}
+
+TEST(DataParallel, PassesOnAnErrorInBackwardAndRecovers) {
+  std::atomic<bool> broken = true;
+  const auto fail = [&](const sg::Tensor& scale) {
+    if (scale.device() == devices[2] && broken.exchange(false)) throw sg::Error("on the third");
+  };
+  const DataParallel model([&] { return std::make_unique<Probed>(fail); }, devices);
+  EXPECT_TRUE(fails_with([&] { model(sg::arange(6.0)).sum().backward(); }, {"on the third"}));
+  model->zero_grad();
+  model(sg::arange(6.0)).sum().backward();
+  EXPECT_EQ(model->scale.grad().item(), 15);
+}
+
+TEST(DataParallel, KeepsBackwardOnOneThreadWhenAHookTiesTheReplicasTogether) {
+  const auto caller = std::this_thread::get_id();
+  const auto where = [&](const sg::Tensor& /*scale*/) {
+    EXPECT_EQ(std::this_thread::get_id(), caller);
+  };
+  const DataParallel model([&] { return std::make_unique<Probed>(where); }, devices);
+  sg::Tensor total = sg::zeros({});
+  model->register_forward_hook(
+      [&](std::vector<sg::Tensor>& outputs) { total = total + outputs[0].sum().to(sg::cpu); });
+  model(sg::arange(6.0));
+  total.backward();
+  EXPECT_EQ(model->scale.grad().item(), 15);
 }
 
 }  // namespace

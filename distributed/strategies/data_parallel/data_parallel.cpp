@@ -7,6 +7,7 @@
 #include "shardgrad/autograd/ops/indexing.h"
 #include "shardgrad/autograd/ops/reductions.h"
 #include "shardgrad/autograd/tensor_impl.h"
+#include "shardgrad/autograd/workers.h"
 #include "shardgrad/core/cuda.h"
 #include "shardgrad/core/random.h"
 #include "shardgrad/core/stream.h"
@@ -58,7 +59,7 @@ class Replica {
     module.to(device);
   }
 
-  /// Its parameters become differentiable copies of the model's, so backward needs nothing special.
+  /// Its parameters become differentiable copies of the model's, so backward brings gradients home.
   void imitate(nn::Module& model) const {
     const nn::NamedTensors originals = state_of(model);
     const nn::NamedTensors own = state_of(module);
@@ -78,25 +79,27 @@ class Replica {
     for (std::size_t i = 0; i < modes.size(); ++i) own_modules[i]->train(modes[i]->training());
   }
 
-  /// Runs `task` on this replica's thread, in the caller's modes and on its account.
-  Event start(std::function<void()> task, int threads, int lane) {
-    return thread_.submit([task = std::move(task), threads, callers = modes(),
-                           tf32 = cuda::allow_tf32(), traced = Tracing{tracing.recorder, lane},
-                           allocator = Allocator::current(device)] {
-      const Scoped same_modes(modes(), callers);
-      const Scoped same_trace(tracing, traced);
-      Allocator::adopt(allocator);
-      cuda::set_allow_tf32(tf32);
-      set_num_threads(threads);
-      task();
-    });
+  /// It runs tasks on this replica's thread, in the caller's modes and on its account.
+  Worker worker(int threads, int lane) const {
+    return {[thread = thread_, device = device, threads, lane](std::function<void()> task) {
+      return thread->submit([task = std::move(task), threads, callers = modes(),
+                             tf32 = cuda::allow_tf32(), traced = Tracing{tracing.recorder, lane},
+                             allocator = Allocator::current(device)] {
+        const Scoped same_modes(modes(), callers);
+        const Scoped same_trace(tracing, traced);
+        Allocator::adopt(allocator);
+        cuda::set_allow_tf32(tf32);
+        set_num_threads(threads);
+        task();
+      });
+    }};
   }
 
   nn::Module& module;
   Device device;
 
  private:
-  Stream thread_;
+  std::shared_ptr<Stream> thread_ = std::make_shared<Stream>();  // a graph may outlive the model
 };
 
 /// The model, which owns this, and its copies.
@@ -188,8 +191,12 @@ std::vector<Tensor> Replicas::scatter_and_gather(
   std::vector<std::vector<Tensor>> outputs(active);
   std::vector<std::exception_ptr> failures(active);
   std::vector<Event> running;
+  const bool in_turn = modes().pack != nullptr;  // saved-tensor hooks expect one order
   for (std::int64_t i = 0; i < active; ++i) {
-    const auto task = [&, i] {
+    const Worker worker =
+        replicas_[i]->worker(std::max<int>(get_num_threads() / active, 1), static_cast<int>(i));
+    const auto task = [&, i, own = std::make_shared<const Worker>(in_turn ? Worker() : worker)] {
+      const Scoped identity(Worker::current(), own);
       Generator::current() = generators[i];
       try {
         outputs[i] = forward(replicas_[i]->module, own_inputs[i]);
@@ -198,9 +205,8 @@ std::vector<Tensor> Replicas::scatter_and_gather(
       }
       generators[i] = Generator::current();
     };
-    running.push_back(replicas_[i]->start(task, std::max<int>(get_num_threads() / active, 1),
-                                          static_cast<int>(i)));
-    if (modes().pack != nullptr) running.back().wait();  // saved-tensor hooks expect one order
+    running.push_back(worker.start(task));
+    if (in_turn) running.back().wait();
   }
   for (const Event& event : running) event.wait();
   for (std::int64_t i = 0; i < active; ++i) {

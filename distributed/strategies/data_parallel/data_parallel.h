@@ -18,7 +18,8 @@ namespace dist {
 
 /// One process, several devices. The model lives on the first. Each call copies its weights to a
 /// replica on each other device, runs them all at once on parts of the batch, and joins the outputs
-/// on the first; backward brings every gradient back there. That extra load is why DDP is faster.
+/// on the first; backward runs them at once too, and brings every gradient back there. That extra
+/// load is why DDP is faster.
 ///
 /// Tensor arguments whose dimension 0 is as long as the first one's are divided, and others are
 /// copied. Outputs are joined along dimension 0; a scalar is taken for a mean over the samples.

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <shared_mutex>
+#include <span>
+
+#include "shardgrad/core/stream.h"
+
+// Ops that ran side by side in forward, as DataParallel's replicas do, also do in backward.
+namespace shardgrad::detail {
+
+struct Node;
+
+/// A thread that runs ops on a caller's behalf. The nodes that it makes remember it.
+struct Worker {
+  /// Null on other threads.
+  static std::shared_ptr<const Worker>& current();
+
+  /// Runs a task on that thread, in the caller's modes. Empty if backward must keep to one thread.
+  std::function<Event(std::function<void()>)> start;
+};
+
+/// The nodes at the start of `order` that workers made, or else the first alone.
+std::span<Node* const> next_nodes(std::span<Node* const> order);
+
+/// Calls `run` for each node, in order on its worker, and waits. If two workers would add to one
+/// gradient, it runs nothing and returns false. So the result is always that of one thread.
+bool run_on_workers(std::span<Node* const> nodes, const std::function<void(Node&)>& run);
+
+/// While it lives, the other workers of this backward wait between two nodes. It is for code that
+/// can reach any tensor: a hook, or a backward inside the backward.
+class [[nodiscard]] PauseOtherWorkers {
+ public:
+  PauseOtherWorkers();
+  PauseOtherWorkers(const PauseOtherWorkers&) = delete;
+  PauseOtherWorkers& operator=(const PauseOtherWorkers&) = delete;
+  ~PauseOtherWorkers();
+
+ private:
+  std::shared_mutex* running_;
+};
+
+}  // namespace shardgrad::detail
