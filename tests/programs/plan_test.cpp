@@ -78,6 +78,33 @@ TEST(Plan, AnExportedFolderPlansLikeItsFlags) {
             plan("--ranks 2 --layers 2 --width 16 --context 8"));
 }
 
+TEST(Plan, CountsTheRoundsOfAStepOn64Ranks) {
+  const std::string flags = "--layers 2 --width 96 --context 8 --batch 64 --ranks 64 ";
+  const std::string hardware = "--flops 1e18 --link-speed 1e18 --link-latency 0.01";
+  const json plans = plan(flags + hardware);
+  for (const std::string strategy : {"ddp", "fsdp"}) {
+    const TemporaryFolder folder;
+    train(on_text() + words_of(flags + "--steps 3 --val-fraction 0 --sample 0") +
+          Words{"--strategy", strategy, "--trace", folder / "trace"});
+    std::vector<double> steps;
+    double rounds = 0;
+    for (const json trace = json::parse(read_file(folder / "trace"));
+         const json& event : trace["traceEvents"]) {
+      if (event["pid"] != 0) continue;
+      if (event["name"] == "step") steps.push_back(event["ts"]);
+      if (event.value("cat", "") != "communication" || event["ts"] < steps.at(1) ||
+          event["ts"] >= steps.at(2))
+        continue;
+      // Six to agree. Then six more if it is small, and else one for each half of an all-reduce.
+      const double to_each = event["args"]["bytes"].get<double>() / 63;
+      const bool small = to_each <= 4096 && event["name"] != "reduce_scatter";
+      rounds += 6 + (small ? 6 : event["name"] == "all_reduce" ? 2 : 1);
+    }
+    EXPECT_EQ(plans[strategy]["message_rounds"], rounds) << strategy;
+    EXPECT_NEAR(plans[strategy]["step_seconds"], 0.01 * rounds, 1e-6) << strategy;
+  }
+}
+
 class PlanAgainstARun : public testing::TestWithParam<std::string> {};
 
 TEST_P(PlanAgainstARun, GetsStateAndTrafficWithinTwoPercentAndThePeakWithinFifteen) {

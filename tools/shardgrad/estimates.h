@@ -30,6 +30,7 @@ struct Setup {
 struct Estimate {
   double state_bytes;
   double sent_bytes;  ///< in a step
+  double rounds;      ///< of messages in a step, one after another
   std::optional<double> peak_bytes;
   std::optional<double> step_seconds;
 };

@@ -102,7 +102,7 @@ int plan_command(int argc, char** argv) {
   flags.real("--memory", memory, "Bytes of device memory", 1);
   flags.real("--flops", setup.flops, "FLOP/s that a step really reaches", 1);
   flags.real("--link-speed", setup.link_speed, "Bytes per second", 1);
-  flags.real("--link-latency", setup.link_latency, "Seconds");
+  flags.real("--link-latency", setup.link_latency, "Seconds for a round of messages");
   flags.toggle("--json", as_json, "Print an object keyed by strategy");
   if (const auto status = flags.parse(argc, argv)) return *status;
 
@@ -141,6 +141,7 @@ int plan_command(int argc, char** argv) {
         {"state_bytes", whole(cost.state_bytes)},
         {"peak_bytes", whole(cost.peak_bytes)},
         {"sent_bytes", whole(cost.sent_bytes)},
+        {"message_rounds", whole(cost.rounds)},
         {"step_seconds", cost.step_seconds ? Json(*cost.step_seconds) : Json()},
         {"fits", memory > 0 ? Json(cost.peak_bytes.value_or(cost.state_bytes) <= memory) : Json()}};
   }
