@@ -8,35 +8,48 @@
 namespace shardgrad::detail {
 namespace {
 
-enum class Query : std::uint8_t { validate = 0, set = 1, get = 3, wait = 6 };
+enum class Query : std::uint8_t { validate = 0, set = 1, get = 3, add = 4, wait = 6 };
 constexpr std::uint32_t validation_number = 0x3C85F7CE;
-constexpr std::uint64_t longest_value = 2048;
+constexpr std::int64_t longest_value = 2048;
 
 std::string raw(const auto& value) { return {reinterpret_cast<const char*>(&value), sizeof value}; }
 std::string counted(const std::string& text) { return raw(std::uint64_t{text.size()}) + text; }
 
 }  // namespace
 
-AgentStore::AgentStore(const Endpoint& where, Clock::time_point deadline)
-    : socket_(Socket::connect(where, deadline)), deadline_(deadline) {
+AgentStore::AgentStore(const Endpoint& where, std::string prefix, Clock::time_point deadline)
+    : socket_(Socket::connect(where, deadline)), prefix_(std::move(prefix)), deadline_(deadline) {
   send(raw(Query::validate) + raw(validation_number));
 }
 
-void AgentStore::publish(const std::string& key, const Endpoint& value) const {
-  send(raw(Query::set) + counted(key) + counted(fmt::format("{} {}", value.host, value.port)));
-  look_up(key);  // the only acknowledgement that there is
+Endpoint AgentStore::ask() const {
+  const std::string key = counted(prefix_ + std::to_string(add_tickets(1)));
+  send(raw(Query::wait) + raw(std::uint64_t{1}) + key);
+  receive(1);
+  send(raw(Query::get) + key);
+  const std::int64_t length = receive_number();
+  check(length >= 0 && length <= longest_value,
+        "rendezvous: torchrun's store answered with {} bytes", length);
+  Endpoint address;
+  std::istringstream(receive(length)) >> address.port >> address.host;
+  return address;
 }
 
-Endpoint AgentStore::look_up(const std::string& key) const {
-  send(raw(Query::wait) + raw(std::uint64_t{1}) + counted(key));
-  receive(1);
-  send(raw(Query::get) + counted(key));
-  std::uint64_t length = 0;
-  std::memcpy(&length, receive(sizeof length).data(), sizeof length);
-  check(length <= longest_value, "rendezvous: torchrun's store answered with {} bytes", length);
-  Endpoint value;
-  std::istringstream(receive(length)) >> value.host >> value.port;
-  return value;
+void AgentStore::answer(const Endpoint& address) {
+  const std::string value = counted(fmt::format("{} {}", address.port, address.host));
+  for (const std::int64_t drawn = add_tickets(0); answered_ < drawn;)
+    send(raw(Query::set) + counted(prefix_ + std::to_string(++answered_)) + value);
+}
+
+std::int64_t AgentStore::add_tickets(std::int64_t count) const {
+  send(raw(Query::add) + counted(prefix_ + "tickets") + raw(count));
+  return receive_number();
+}
+
+std::int64_t AgentStore::receive_number() const {
+  std::int64_t number = 0;
+  std::memcpy(&number, receive(sizeof number).data(), sizeof number);
+  return number;
 }
 
 void AgentStore::send(const std::string& bytes) const {
@@ -46,8 +59,10 @@ void AgentStore::send(const std::string& bytes) const {
 std::string AgentStore::receive(std::size_t count) const {
   std::string bytes;
   while (bytes.size() < count) {
-    check(socket_.receive(bytes, count - bytes.size(), deadline_),
-          "rendezvous: rank 0's address did not come from torchrun's store within the timeout");
+    check(socket_.receive(bytes, count - bytes.size(), deadline_), "rendezvous: {}",
+          Clock::now() < deadline_
+              ? "torchrun's store hung up"
+              : "rank 0's address did not come from torchrun's store within the timeout");
   }
   return bytes;
 }

@@ -20,4 +20,9 @@ inline cpu_set_t usable_cores() {
   return cores;
 }
 
+inline bool overlap(cpu_set_t some, const cpu_set_t& others) {
+  CPU_AND(&some, &some, &others);
+  return CPU_COUNT(&some) > 0;
+}
+
 }  // namespace shardgrad::detail

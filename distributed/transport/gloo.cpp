@@ -15,6 +15,7 @@
 #include <thread>
 
 #include "shardgrad/core/stream.h"
+#include "shardgrad/distributed/transport/cores.h"
 
 namespace shardgrad::detail {
 namespace {
@@ -142,21 +143,31 @@ ProcessJob join_gloo_job(const RendezvousSettings& settings) {
     std::signal(SIGPIPE, previous);
 
   auto transport = std::make_unique<GlooTransport>(settings);
-  ProcessJob job{.local_size = 0};
+  ProcessJob job{.ranks_sharing_cores = 0, .local_size = 0};
+  const cpu_set_t own_cores = usable_cores();
   try {
-    // A card is the machine's address, a space, and Gloo's address for that peer.
+    enum Card : std::uint8_t { machine_field, cores_field, address_field };
     std::string machine;
     const Fields cards = rendezvous(settings, [&](const std::string& host) {
-      machine = (host.starts_with("127.") ? "127.0.0.1" : host) + ' ';
+      machine = host;
+      std::string cores(reinterpret_cast<const char*>(&own_cores), sizeof own_cores);
+      cores.erase(cores.find_last_not_of('\0') + 1);  // rank 0 holds a card for every pair
       Fields own = transport->listen(host, settings.deadline);
-      for (std::string& card : own) card.insert(0, machine);
+      for (std::string& address : own) address = encode_message({machine, cores, address});
       return own;
     });
     for (int peer = 0; peer < settings.world_size; ++peer) {
-      if (peer == settings.rank) job.local_rank = job.local_size;
-      if (cards[peer].starts_with(machine)) ++job.local_size;
-      if (peer != settings.rank)
-        transport->connect(peer, std::string_view(cards[peer]).substr(cards[peer].find(' ') + 1));
+      const Fields card = decode_message(cards[peer]).value();
+      if (peer == settings.rank) {
+        job.local_rank = job.local_size;
+      } else {
+        transport->connect(peer, card.at(address_field));
+      }
+      if (card[machine_field] != machine) continue;
+      ++job.local_size;
+      cpu_set_t cores{};
+      card[cores_field].copy(reinterpret_cast<char*>(&cores), sizeof cores);
+      if (overlap(cores, own_cores)) ++job.ranks_sharing_cores;
     }
   } catch (const Error&) {
     throw;

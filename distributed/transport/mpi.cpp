@@ -140,10 +140,8 @@ void survey_machine(ProcessJob& job) {
   job.local_rank = rank_in(machine);
   job.local_size = size_of(machine);
   MPI_Comm_free(&machine);
-  job.ranks_sharing_cores = static_cast<int>(std::ranges::count_if(all, [&](cpu_set_t cores) {
-    CPU_AND(&cores, &cores, &own);
-    return CPU_COUNT(&cores) > 0;
-  }));
+  job.ranks_sharing_cores = static_cast<int>(
+      std::ranges::count_if(all, [&](const cpu_set_t& cores) { return overlap(cores, own); }));
 }
 
 }  // namespace
@@ -153,6 +151,14 @@ ProcessJob join_mpi_job() {
   ProcessJob job{std::make_unique<MpiTransport>(MPI_COMM_WORLD)};
   survey_machine(job);
   return job;
+}
+
+Mpi linked_mpi() {
+#ifdef OPEN_MPI
+  return Mpi::open_mpi;
+#else
+  return Mpi::mpich;
+#endif
 }
 
 void abort_mpi_job() {
@@ -170,6 +176,7 @@ namespace shardgrad::detail {
 ProcessJob join_mpi_job() {
   fail("backend mpi: this build has no MPI; install it and build again");
 }
+Mpi linked_mpi() { return Mpi::none; }
 void abort_mpi_job() { std::_Exit(EXIT_FAILURE); }
 
 }  // namespace shardgrad::detail

@@ -14,15 +14,18 @@ struct RendezvousSettings {
   int world_size = 1;
   std::string job;  // ranks that give another are refused
   /// Set if torchrun's agent holds the master's port. Rank 0 then takes another, and leaves its
-  /// address in the agent's store under this key.
+  /// address in the agent's store, under keys that start with this.
   std::string agent_key;
   Clock::time_point deadline;
+  /// The launcher says that all ranks are on this machine, so nothing need listen beyond it.
+  bool one_machine = false;
 };
 
 using Fields = std::vector<std::string>;
 
 /// `cards(host)` makes one string for each rank, given the address at which this one is reached.
-/// Returns the one that each rank made for this one.
+/// Returns the one that each rank made for this one. It raises the limit on open files for a socket
+/// to every rank.
 Fields rendezvous(const RendezvousSettings& settings,
                   const std::function<Fields(const std::string& host)>& cards);
 

@@ -18,9 +18,10 @@ struct Endpoint {
 /// A TCP socket that never blocks beyond a deadline.
 class Socket {
  public:
-  /// On that address only. With port 0 the system picks one.
+  /// On that address only, unless it is a machine's name that stands for loopback here, or for
+  /// nothing yet: other machines may know it better, so then on all. With port 0 the system picks.
   static Socket listen(const Endpoint& where);
-  /// Keeps trying, because the listener may start later.
+  /// Keeps trying, because the listener may start later, and its name may be published later.
   static Socket connect(const Endpoint& where, Clock::time_point deadline);
 
   Socket(Socket&& other) noexcept : descriptor_(std::exchange(other.descriptor_, -1)) {}
@@ -46,6 +47,14 @@ class Socket {
 
   int descriptor_;
 };
+
+/// Of a numeric host.
+bool is_loopback(const std::string& host);
+/// Neither a numeric address nor localhost.
+bool is_machine_name(const std::string& host);
+
+/// How long a rank waits for another before it says so.
+inline constexpr std::chrono::seconds silent_wait{20};
 
 /// For `poll`: what is left until the deadline, but at most a second.
 int milliseconds_until(Clock::time_point deadline);

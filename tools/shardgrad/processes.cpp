@@ -3,9 +3,11 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <csignal>
 #include <cstring>
@@ -29,6 +31,14 @@ struct Pipe {
   int writing;
 };
 
+/// Each labelled rank needs two pipes, and the usual limit is 1,024 files.
+void allow_pipes_for_most_ranks() {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = std::clamp<rlim_t>(4096, limit.rlim_cur, limit.rlim_max);
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
+
 pid_t checked_fork() {
   const pid_t id = fork();
   require(id >= 0, "cannot start a process: {}", std::strerror(errno));
@@ -40,6 +50,7 @@ pid_t checked_fork() {
 // A killed launcher can do nothing, so a keeper leads the ranks' process group. It waits on a pipe
 // that closes however the launcher ends, and then kills the group.
 Processes::Processes(bool label) : label_(label) {
+  if (label) allow_pipes_for_most_ranks();
   const Pipe lifeline;
   keeper_ = checked_fork();
   if (keeper_ == 0) {
