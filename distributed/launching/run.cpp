@@ -12,6 +12,7 @@
 #include "shardgrad/core/rank.h"
 #include "shardgrad/core/scoped.h"
 #include "shardgrad/distributed/groups/communicator.h"
+#include "shardgrad/distributed/launching/cards.h"
 #include "shardgrad/distributed/launching/environment.h"
 #include "shardgrad/distributed/launching/late_failure.h"
 #include "shardgrad/distributed/transport/cores.h"
@@ -30,6 +31,7 @@ using namespace std::chrono_literals;
 constexpr int most_thread_ranks = 1024;
 
 thread_local std::string late_failure;
+thread_local int late_status = EXIT_SUCCESS;
 
 int threads_per_rank(const dist::RunOptions& options, int ranks_sharing_cores) {
   if (options.threads != 0) return options.threads;
@@ -38,9 +40,23 @@ int threads_per_rank(const dist::RunOptions& options, int ranks_sharing_cores) {
   return std::max(std::min(CPU_COUNT(&cores) / ranks_sharing_cores, get_num_threads()), 1);
 }
 
+bool names_nccl(dist::Backend backend) {
+  using enum dist::Backend;
+  return backend == nccl || backend == mpi_nccl || backend == gloo_nccl;
+}
+
+/// What carries tensors on the host: threads, mpi or gloo.
+dist::Backend host_backend(dist::Backend asked, const std::optional<Launch>& launch) {
+  using enum dist::Backend;
+  if (asked == mpi_nccl) return mpi;
+  if (asked == gloo_nccl) return gloo;
+  if (asked != detect && asked != nccl) return asked;
+  if (!launch) return threads;
+  return prefers_mpi(*launch) ? mpi : gloo;
+}
+
 JobSettings job_settings(const dist::RunOptions& options, int local_rank, int local_size) {
-  const bool nccl =
-      options.backend == dist::Backend::detect || options.backend == dist::Backend::nccl;
+  const bool nccl = options.backend == dist::Backend::detect || names_nccl(options.backend);
   return {std::chrono::duration<double>(options.timeout_seconds), nccl, local_rank, local_size};
 }
 
@@ -74,6 +90,7 @@ void run_rank(const Body& body, std::unique_ptr<Transport> transport, int thread
               const JobSettings& settings, const std::function<void(bool)>& on_failure) {
   const Scoped identity(this_rank(), RankIdentity{transport->rank(), transport->size()});
   const Scoped none_yet(late_failure, std::string());
+  const Scoped no_status_yet(late_status, EXIT_SUCCESS);
   const int previous_threads = get_num_threads();
   std::shared_ptr<Communicator> communicator;
   bool awaited = transport->size() > 1;
@@ -94,8 +111,14 @@ void run_rank(const Body& body, std::unique_ptr<Transport> transport, int thread
 void run_as_process(const Body& body, const dist::RunOptions& options, ProcessJob job) {
   const int rank = job.world->rank();
   const bool mpi = job.world->name() == std::string_view("mpi");
+  const Body with_cards = [&, &transport = *job.world](dist::ProcessGroup& world) {
+    std::optional<CardChoice> choice;
+    if (world.size() > 1) choice = choose_cards(transport, options.timeout_seconds);
+    const Scoped chosen(CardChoice::current(), choice);
+    body(world);
+  };
   std::exception_ptr failure;
-  run_rank(body, std::move(job.world),
+  run_rank(with_cards, std::move(job.world),
            threads_per_rank(options, std::max(job.ranks_sharing_cores, 1)),
            job_settings(options, job.local_rank, job.local_size), [&](bool awaited) {
              failure = std::current_exception();
@@ -209,6 +232,8 @@ void fail_at_end(const std::string& message) {
   if (late_failure.empty()) late_failure = message;
 }
 
+void exit_with(int status) { late_status = status; }
+
 int run_as_main(const std::function<int(dist::ProcessGroup&)>& body,
                 const dist::RunOptions& options) {
   std::atomic<int> status = EXIT_SUCCESS;
@@ -216,7 +241,8 @@ int run_as_main(const std::function<int(dist::ProcessGroup&)>& body,
     dist::spawn(
         [&](dist::ProcessGroup& world) {
           try {
-            if (const int own = body(world); own != EXIT_SUCCESS) status = own;
+            if (const int own = body(world); own != EXIT_SUCCESS) late_status = own;
+            if (late_status != EXIT_SUCCESS) status = late_status;
           } catch (const Error&) {
             throw;
           } catch (const std::exception& error) {
@@ -243,12 +269,11 @@ void dist::spawn(const std::function<void(ProcessGroup&)>& body, const RunOption
       options.ranks != 0 ? options.ranks : number_from_environment("SHARDGRAD_RANKS").value_or(1);
   check(ranks >= 1 && ranks <= most_thread_ranks, "run: expected 1 to {} ranks, got {}",
         most_thread_ranks, ranks);
-  check(options.backend != Backend::nccl || cuda::is_available(),
+  check(!names_nccl(options.backend) || cuda::is_available(),
         "backend nccl: there is no CUDA device");
+  if (!launch && ranks == 1 && options.ranks == 0) warn_of_idle_tasks();
 
-  Backend host = options.backend;
-  if (host == Backend::detect || host == Backend::nccl)
-    host = !launch ? Backend::threads : launch->for_mpi ? Backend::mpi : Backend::gloo;
+  const Backend host = host_backend(options.backend, launch);
   if (host == Backend::threads) {
     check(processes == 1, "backend threads: cannot connect the launcher's {} processes", processes);
     ThreadJob(body, options, ranks).run();
@@ -256,9 +281,9 @@ void dist::spawn(const std::function<void(ProcessGroup&)>& body, const RunOption
     check(launch || ranks == 1, "backend mpi: start {} ranks with mpirun -n {}", ranks, ranks);
     ProcessJob job = join_mpi_job();
     check(!launch || job.world->size() == processes,
-          "the launcher started {} processes but MPI connected {}: use the launcher of the MPI "
-          "that this was built with",
-          processes, job.world->size());
+          "the launcher started {} processes but MPI connected {}: use the launcher of {}, which "
+          "this was built with",
+          processes, job.world->size(), linked_mpi() == Mpi::open_mpi ? "Open MPI" : "MPICH");
     run_as_process(body, options, std::move(job));
   } else {
     check(launch || ranks == 1,
@@ -269,11 +294,18 @@ void dist::spawn(const std::function<void(ProcessGroup&)>& body, const RunOption
       settings = {.master = {"127.0.0.1"}, .deadline = settings.deadline};  // nobody will call
     const Scoped identity(this_rank(), RankIdentity{own.rank, own.world_size});
     ProcessJob job = join_gloo_job(settings);
-    job.local_rank = number_from_environment("LOCAL_RANK", 0).value_or(job.local_rank);
-    job.ranks_sharing_cores = job.local_size =
-        number_from_environment("LOCAL_WORLD_SIZE").value_or(job.local_size);
+    if (own.launcher == Launcher::torchrun) {
+      job.local_rank = number_from_environment("LOCAL_RANK", 0).value_or(job.local_rank);
+      job.local_size = number_from_environment("LOCAL_WORLD_SIZE").value_or(job.local_size);
+    }
     run_as_process(body, options, std::move(job));
   }
+}
+
+std::optional<Device> dist::own_card(const ProcessGroup& world) {
+  const std::optional<detail::CardChoice>& choice = detail::CardChoice::current();
+  if (choice ? choice->own < 0 : cuda::device_count() < world.local_size()) return std::nullopt;
+  return cuda::device(choice ? choice->own : world.local_rank());
 }
 
 std::vector<std::string> dist::available_backends() {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 #include <type_traits>
 #include <vector>
@@ -11,7 +12,8 @@
 namespace shardgrad {
 namespace dist {
 
-enum class Backend : std::uint8_t { detect, threads, mpi, gloo, nccl };
+/// The last two name what carries tensors on the host, and leave those on a GPU to NCCL.
+enum class Backend : std::uint8_t { detect, threads, mpi, gloo, nccl, mpi_nccl, gloo_nccl };
 
 /// The names of those that this build has.
 std::vector<std::string> available_backends();
@@ -19,9 +21,9 @@ std::vector<std::string> available_backends();
 struct RunOptions {
   /// Ranks to start as threads; by default SHARDGRAD_RANKS, or 1. A launcher overrides it.
   int ranks = 0;
-  /// Detection picks MPI under mpirun or srun, Gloo under torchrun or `shardgrad run`, and
-  /// otherwise threads, with NCCL for tensors on a GPU. Asking for one of the first three sends
-  /// those through the host, so ranks can share a card.
+  /// Detection picks MPI under mpirun and under an srun that can start it, Gloo under other
+  /// launchers, and otherwise threads, with NCCL for tensors on a GPU. Asking for threads, mpi or
+  /// gloo sends those through the host, so ranks can share a card.
   Backend backend = Backend::detect;
   /// Compute threads per rank; by default OMP_NUM_THREADS, or a fair share of the cores.
   int threads = 0;
@@ -32,6 +34,10 @@ struct RunOptions {
 /// Runs `body` once per rank. An exception on one rank ends them all, and is thrown here; in a job
 /// of several processes, where that cannot be done, it is printed and the process exits.
 void spawn(const std::function<void(ProcessGroup&)>& body, const RunOptions& options = {});
+
+/// This rank's card, if every rank of the job has one of its own. That is not always the one with
+/// its local rank: under `srun --gpus-per-task=1` each rank sees only its own, as number 0.
+std::optional<Device> own_card(const ProcessGroup& world);
 
 }  // namespace dist
 
