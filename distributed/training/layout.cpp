@@ -1,9 +1,11 @@
 #include "shardgrad/distributed/training/layout.h"
 
 #include <cmath>
+#include <cstdio>
 
 #include "shardgrad/core/check.h"
 #include "shardgrad/core/cuda.h"
+#include "shardgrad/distributed/launching/cards.h"
 #include "shardgrad/distributed/launching/run.h"
 #include "shardgrad/distributed/training/choices.h"
 #include "shardgrad/kernels/threads.h"
@@ -44,7 +46,19 @@ dist::Backend backend_named(const std::string& name) {
   if (name == "threads") return dist::Backend::threads;
   if (name == "mpi") return dist::Backend::mpi;
   if (name == "gloo") return dist::Backend::gloo;
+  if (name == "mpi+nccl") return dist::Backend::mpi_nccl;
+  if (name == "gloo+nccl") return dist::Backend::gloo_nccl;
   return name == "nccl" ? dist::Backend::nccl : dist::Backend::detect;
+}
+
+void warn_of_idle_cards() {
+  const std::optional<detail::CardChoice>& choice = detail::CardChoice::current();
+  const int cards = choice ? choice->in_job : cuda::device_count();
+  if (cards == 0) return;
+  fmt::print(stderr,
+             "warning: running on the CPU, because not every rank has a card of its own: the job "
+             "sees {}. Choose with --device\n",
+             cards);
 }
 
 }  // namespace
@@ -55,8 +69,9 @@ int Layout::run(const std::function<void(dist::ProcessGroup&)>& body) const {
         check_fields(*this);
         const Device chosen = device_for(world);
         const bool on_gpu = chosen.type == DeviceType::cuda;
-        check(on_gpu || (backend != "nccl" && !tf32), "{} needs --device cuda",
-              tf32 ? "--tf32" : "--backend nccl");
+        check(on_gpu || (!backend.ends_with("nccl") && !tf32), "{} needs --device cuda",
+              tf32 ? "--tf32" : "--backend " + backend);
+        if (!on_gpu && device.empty() && world.rank() == 0) warn_of_idle_cards();
         if (on_gpu) cuda::synchronize(chosen);  // throws the reason if there is no card
         cuda::set_allow_tf32(tf32);
         if (link_speed > 0 || link_latency > 0)
@@ -79,14 +94,13 @@ DType Layout::dtype() const {
 std::vector<Device> Layout::devices_for(const dist::ProcessGroup& world) const {
   const int replicas = strategy == "dp" ? std::max(static_cast<int>(ranks), 1) : 1;
   const int cards = device == "cpu" ? 0 : cuda::device_count();
-  const bool on_gpu =
-      device == "cuda" ||
-      (device.empty() && (backend == "nccl" || cards >= world.local_size() * replicas));
+  const std::optional<Device> own = cards >= replicas ? dist::own_card(world) : std::nullopt;
+  const bool on_gpu = device == "cuda" || (device.empty() && (backend.ends_with("nccl") || own));
+  const int first = own ? own->index : world.local_rank();
   std::vector<Device> devices;
   devices.reserve(replicas);
   for (int i = 0; i < replicas; ++i)
-    devices.push_back(on_gpu ? cuda::device((world.local_rank() + i) % std::max(cards, 1))
-                             : Device{.index = i});
+    devices.push_back(on_gpu ? cuda::device((first + i) % std::max(cards, 1)) : Device{.index = i});
   return devices;
 }
 

@@ -30,7 +30,7 @@ struct Layout {
   bool tf32 = false;
   /// cpu or cuda. By default cuda if every rank has a card of its own.
   std::string device;
-  /// threads, mpi, gloo or nccl.
+  /// threads, mpi, gloo, nccl, mpi+nccl or gloo+nccl.
   std::string backend;
   /// Compute threads per rank.
   std::int64_t threads = 0;

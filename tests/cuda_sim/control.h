@@ -6,6 +6,7 @@
 // What tests can ask of the simulator. It also reads these environment variables:
 //
 //   CUDA_SIM_DEVICES       how many devices there are, 0 to 8 (default 2)
+//   CUDA_SIM_FIRST_DEVICE  which card device 0 is, among those of all processes (default 0)
 //   CUDA_SIM_MEMORY        each one's capacity in bytes, or with K, M or G (default 4G)
 //   CUDA_SIM_SEED          the first seed (default 0)
 //   CUDA_SIM_NO_EPILOGUES  1 makes cuBLASLt find no algorithm for any epilogue

@@ -36,9 +36,7 @@ void describe_machine() {
 
 void test_connections(const sg::dist::ProcessGroup& world) {
   std::vector<sg::Device> devices{sg::cpu};
-  const sg::Tensor has_card = sg::tensor(sg::cuda::device_count() >= world.local_size());
-  world.all_reduce(has_card, sg::dist::ReduceOp::min);
-  if (has_card.item<bool>()) devices.push_back(sg::cuda::device(world.local_rank()));
+  if (const auto card = sg::dist::own_card(world)) devices.push_back(*card);
   for (const sg::Device device : devices) {
     const sg::Tensor sum = sg::tensor(world.rank() + 1, {.device = device});
     world.all_reduce(sum);

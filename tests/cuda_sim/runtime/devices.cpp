@@ -32,6 +32,7 @@ cudaDeviceProp properties(int device) {
   result.regsPerBlock = result.regsPerMultiprocessor = 65536;
   result.l2CacheSize = 50 << 20;
   result.pciBusID = device + 1;
+  result.uuid.bytes[0] = static_cast<char>(environment_number("CUDA_SIM_FIRST_DEVICE", 0) + device);
   result.canMapHostMemory = result.unifiedAddressing = result.concurrentKernels = 1;
   result.memoryPoolsSupported = result.streamPrioritiesSupported = 1;
   return result;
