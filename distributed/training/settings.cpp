@@ -75,6 +75,8 @@ void CommandLine::add(Settings& settings) {
           "Save and stop after this step; the schedule is unchanged");
   real("--time-limit", settings.time_limit,
        "Save and stop before the program has run for this many seconds", 1e-3);
+  integer("--stop-status", settings.stop_status,
+          "Exit with this status if a signal or --time-limit stopped the run", 0, 255);
   toggle("--sync-save", settings.sync_save,
          "Wait for each save, instead of writing a copy in the background");
 }

@@ -32,6 +32,8 @@ struct Settings {
   /// Seconds from the start of the process.
   double time_limit = 0;
   bool sync_save = false;
+  /// What `run` returns if a signal or the time limit stopped the trainer.
+  std::int64_t stop_status = 0;
 
   /// Whether a stop signal should wait until the run has written something.
   bool defers_signals() const { return !save.empty() || !trace.empty(); }

@@ -7,6 +7,7 @@
 #include "shardgrad/core/check.h"
 #include "shardgrad/core/memory.h"
 #include "shardgrad/core/random.h"
+#include "shardgrad/distributed/launching/late_failure.h"
 #include "shardgrad/distributed/state/trace.h"
 #include "shardgrad/distributed/training/memory_check.h"
 #include "shardgrad/distributed/training/rates.h"
@@ -156,6 +157,7 @@ std::optional<Scores> Trainer::Run::fit() {
   if (!scores_ && agreed_stop_ != Stop::by_signal) scores_ = evaluate(task_.validation, true);
   if (agreed_stop_ == Stop::by_signal) {
     if (!early) say_stopped();
+    detail::exit_with(static_cast<int>(settings_.stop_status));
     return std::nullopt;
   }
   report_end(*scores_);

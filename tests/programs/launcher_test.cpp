@@ -51,6 +51,28 @@ TEST(Launcher, RefusesBadArguments) {
                    "RANK is 2, but WORLD_SIZE is 2");
 }
 
+TEST(Launcher, RaisesTheLimitOnOpenFilesOrNamesIt) {
+  if (!have_gloo()) GTEST_SKIP() << "this build has no Gloo";
+  const auto under = [](const std::string& limit) {
+    return shell("ulimit " + limit + " && exec \"$@\"") + Words{"sh"};
+  };
+  const Words trainer = small_model() + words_of("--steps 2 --val-fraction 0.03 --timeout 60");
+  expect_same_run(train(launcher(8) + under("-Sn 16") + trainer), train(trainer), 1e-4);
+  EXPECT_EQ(run(under("-Sn 16") + launcher(8) + Words{"--label", "true"}).status, 0);
+  EXPECT_THAT(run(under("-n 24") + launcher(8) + trainer).err,
+              HasSubstr("8 ranks need 32 open files, but the hard limit is 24"));
+}
+
+TEST(StopStatus, TellsAStoppedRunFromAFinishedOne) {
+  const TemporaryFolder folder;
+  const Words trainer =
+      small_model() + words_of("--ranks 2 --stop-status 75 --save") + Words{folder / "run"};
+  EXPECT_EQ(run(trainer).status, 0);
+  EXPECT_EQ(run(trainer + words_of("--steps 100000000 --time-limit 0.01")).status, 75);
+  EXPECT_EQ(run(trainer + words_of("--steps 100000000 --time-limit 0.01 --trace /dev/full")).status,
+            1);
+}
+
 TEST(Info, DescribesTheBuildAndTestsAJob) {
   const Words info = program("shardgrad") + Words{"info"};
   EXPECT_THAT(run(info).out, testing::AllOf(HasSubstr("shardgrad " SHARDGRAD_VERSION),
