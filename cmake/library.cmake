@@ -116,6 +116,8 @@ if(SHARDGRAD_SANITIZE)
 endif()
 take_sources(kernels/cpu/ BATCH 4 NO_PRECOMPILED_HEADERS
   OPTIONS ${kernel_optimisation} -fno-math-errno -fno-trapping-math -ffp-contract=fast -fwrapv)
+# Only this file depends on the MPI, so that a test can link another in its place.
+take_sources(distributed/transport/mpi BATCH 1)
 # Flags are parsed once, and CLI11 is slow to optimise.
 take_sources(distributed/training/command_line BATCH 1 OPTIONS $<$<CONFIG:Release>:-Og>)
 take_sources("core/(json|safetensors)|nn|optim|distributed/(launching|data|strategies|state|training)"

@@ -110,4 +110,7 @@ if(SHARDGRAD_WITH_CUDA)
   endif()
 endif()
 
+if(SHARDGRAD_BUILD_PROGRAMS)
+  add_subdirectory(cluster)
+endif()
 add_subdirectory(docs)
