@@ -124,6 +124,8 @@ set_property(SOURCE ${PROJECT_SOURCE_DIR}/kernels/cuda/multi_tensor.cu PROPERTY 
   --fmad=false)
 take_sources(kernels/cpu/ BATCH 4 NO_PRECOMPILED_HEADERS
   OPTIONS ${kernel_optimisation} -ffp-contract=fast)
+# Only this file depends on the MPI, so that a test can link another in its place.
+take_sources(distributed/transport/mpi BATCH 1)
 # Flags are parsed once, and CLI11 is slow to optimise.
 take_sources(distributed/training/command_line BATCH 1 OPTIONS $<$<CONFIG:Release>:-Og>)
 take_sources("core/(json|safetensors)|nn|optim|distributed/(launching|data|strategies|state|training)"
