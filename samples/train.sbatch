@@ -18,7 +18,8 @@ stopped=75
 # Some versions of srun do not take this over from sbatch, and would give each rank one core.
 if [[ -n $SLURM_CPUS_PER_TASK ]]; then export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK; fi
 
-srun "$@" --save "$folder" --resume "$folder" --stop-status $stopped
+# Ranks end together, so one that outlives the others has stalled, and srun would wait for ever.
+srun --wait=20 "$@" --save "$folder" --resume "$folder" --stop-status $stopped
 status=$?
 if ((status == stopped)); then exec scontrol requeue "$SLURM_JOB_ID"; fi
 exit $status

@@ -152,9 +152,14 @@ std::vector<Note> Agreement::compare(Exchange exchange, const Signature& own,
   // One whose signature came has arrived, even if it gave up before it took ours.
   const auto silent = [&](int peer) { return !by_rank[peer]; };
   if (std::ranges::any_of(absent, silent)) std::erase_if(absent, std::not_fn(silent));
+  const char* advice = own.kind == Collective::send
+                           ? "\nA send waits for its receive. If all ranks of a ring send first, "
+                             "or all receive first, "
+                             "use send_async before recv"
+                           : "";
   if (!absent.empty())
-    throw PeerFailure(fmt::format("{} did not reach a collective within {} s:{}",
-                                  name_ranks(absent), seconds(), describe_ranks(by_rank)));
+    throw PeerFailure(fmt::format("{} did not reach a collective within {} s:{}{}",
+                                  name_ranks(absent), seconds(), describe_ranks(by_rank), advice));
   fail("the ranks disagree about the next collective:{}", describe_ranks(by_rank));
 }
 

@@ -113,14 +113,14 @@ struct Experiment {
                                  masked ? sg::masked_fill(next, next < 2, -100) : next);
     return on_layout(layout, [&](ProcessGroup& world) {
       sg::manual_seed(seed);
-      const auto plain = sg::nn::make<Model>(seed, tp, !may_have_stages);
+      auto plain = sg::nn::make<Model>(seed, tp, !may_have_stages);
       plain->recompute = recompute;
       const auto model =
           distribute(layout, world, [&] { return plain; },
                      {.tensor = plain->tensor_plan,
                       .pipeline = {.before = {"tokens"}, .blocks = "blocks", .after = {"head"}}});
       const auto loss = [&](const Batch& part) -> sg::training::Mean {
-        const sg::Tensor mean = model(part.inputs, part.targets);
+        sg::Tensor mean = model(part.inputs, part.targets);
         if (!masked) return mean;
         const sg::Tensor count = (part.targets >= 0).sum();
         return sg::training::Total{mean * count, count};
@@ -326,12 +326,12 @@ void expect_refusal(const auto& make, const auto& loss, std::string_view words) 
 
 TEST(Exact, RefusesStatisticsOverTheBatch) {
   expect_refusal([] { return sg::nn::make<sg::nn::BatchNorm1d>(5); }, mean_square, "BatchNorm");
-  struct Tracking : Block {
-    Tracking() : Block(5) {}
+  struct Tracking : sg::nn::Module {
     sg::Tensor forward(const sg::Tensor& x) const {
       seen.add_(x.mean());
-      return Block::forward(x);
+      return block(x);
     }
+    sg::nn::Handle<Block> block = add<Block>("block", 5);
     sg::Tensor& seen = add_buffer("seen", sg::zeros({}));
   };
   expect_refusal([] { return sg::nn::make<Tracking>(); }, mean_square, "buffer 'seen'");
@@ -401,10 +401,10 @@ TEST(WeightsHash, NamesTheFirstTensorWithAnotherBitOrOrder) {
   longer->blocks->append(sg::nn::make<Block>(5));
   EXPECT_EQ(before.first_difference(sg::dist::weights_hash(*longer)), "blocks.3.layer.weight");
 
-  float* last = (*model->blocks)[2]->layer->bias.data_ptr<float>();
+  auto* last = (*model->blocks)[2]->layer->bias.data_ptr<float>();
   *last = std::nextafter(*last, 1.0F);
   EXPECT_EQ(before.first_difference(sg::dist::weights_hash(*model)), "blocks.2.layer.bias");
-  float* middle = (*model->blocks)[1]->layer->weight.data_ptr<float>();
+  auto* middle = (*model->blocks)[1]->layer->weight.data_ptr<float>();
   std::swap(middle[0], middle[1]);
   EXPECT_EQ(before.first_difference(sg::dist::weights_hash(*model)), "blocks.1.layer.weight");
   EXPECT_NE(before.whole, sg::dist::weights_hash(*model).whole);

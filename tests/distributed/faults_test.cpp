@@ -141,6 +141,14 @@ void expect_job_to_end(const Words& start, const std::string& job, const std::st
   EXPECT_THAT(outcome.err, HasSubstr(cause));
 }
 
+TEST(Faults, ARingInWhichAllSendFirstNamesTheRemedy) {
+  const auto ring = [](ProcessGroup& world) {
+    world.send(sg::ones({2}), (world.rank() + 1) % 3);
+    world.recv(sg::empty({2}), (world.rank() + 2) % 3);
+  };
+  EXPECT_TRUE(fails_with([&] { on_ranks(3, ring, 0.3); }, {"did not reach", "send_async"}));
+}
+
 TEST(Faults, AStalledThreadEndsTheProcess) {
   expect_job_to_end({}, "Stalls", "rank 2 did not reach");
 }

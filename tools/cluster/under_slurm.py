@@ -199,6 +199,17 @@ def the_script_ends_with_its_trainer(trial: Trial) -> None:
 
 
 @check(slurm=True)
+def the_script_ends_when_a_rank_stalls(trial: Trial) -> None:
+    trainer = f"{trial.trainer()} {ENDLESS} --timeout 5"
+    task = f"sh -c 'echo $$ > rank$SLURM_PROCID; exec {trainer} $@ >> output 2>&1' -"
+    job = trial.start(f"sbatch --wait -n3 {ROOT}/samples/train.sbatch run {task}")
+    trial.await_step(lambda: read_if_there(trial.folder / "output"), "3 ranks")
+    trial.run("kill -STOP $(cat rank2)")
+    expect(job.wait() != 0, "the job succeeded")
+    expect("rank 2" in read_if_there(trial.folder / "output"), "nobody named rank 2")
+
+
+@check(slurm=True)
 def sixty_four_processes_resume_on_forty_eight(trial: Trial) -> None:
     # Each needs more files than this limit allows, as 1,024 do under the usual limit.
     flags = "--batch 96 --strategy fsdp --save run --resume run"
