@@ -1,24 +1,26 @@
 #include "shardgrad/autograd/checkpoint.h"
 
-#include "shardgrad/autograd/tensor_impl.h"
+#include "shardgrad/autograd/kept_results.h"
 #include "shardgrad/core/random.h"
 
 namespace shardgrad::detail {
-namespace {
-
-/// Stands for one saved tensor. The op that saved it owns it, so it goes when that op has run.
-struct Slot {
-  Shape shape;
-  DType dtype;
-  std::optional<Saved> value;
-};
 
 class Recomputation {
  public:
-  Recomputation(std::function<void()> forward, const std::vector<Tensor>& inputs)
+  /// Stands for one saved tensor. The op that saved it owns it, so it goes when that op has run.
+  struct Slot {
+    Shape shape;
+    DType dtype;
+    std::optional<Saved> value;
+  };
+
+  Recomputation(Recompute policy, std::function<void()> forward, const std::vector<Tensor>& inputs)
       : forward_(std::move(forward)) {
     for (const Tensor& input : inputs) inputs_.emplace_back(input, nullptr);
+    if (policy == Recompute::selective) kept_ = std::make_unique<KeptResults>();
   }
+
+  KeptResults* kept() const { return kept_.get(); }
 
   std::shared_ptr<Slot> reserve(const Tensor& tensor) {
     auto slot = std::make_shared<Slot>(Slot{tensor.shape(), tensor.dtype(), {}});
@@ -46,14 +48,17 @@ class Recomputation {
       ++count;
       return [tensor] { return tensor; };
     };
-    const Scoped same_modes(modes(),
-                            Modes{.autocast = autocast_, .pack = &capture, .recomputing = true});
+    KeptResults* replayed = kept_ && kept_->start_replay() ? kept_.get() : nullptr;
+    const Scoped same_modes(
+        modes(),
+        Modes{.autocast = autocast_, .pack = &capture, .recomputing = true, .kept = replayed});
     const Scoped same_numbers(Generator::current(), generator_);
     forward_();
     check(count == slots_.size(),
           "checkpoint: the function took another path when it ran again: it saved {} tensors, and "
           "first {}",
           count, slots_.size());
+    if (replayed != nullptr) replayed->finish_replay();
   }
 
   std::function<void()> forward_;
@@ -61,15 +66,15 @@ class Recomputation {
   std::vector<std::weak_ptr<Slot>> slots_;
   std::optional<DType> autocast_ = modes().autocast;
   Generator generator_ = Generator::current();
+  std::unique_ptr<KeptResults> kept_;
 };
 
-}  // namespace
-
-PackHook recompute_on_demand(std::function<void()> forward, const std::vector<Tensor>& inputs) {
-  return
-      [again = std::make_shared<Recomputation>(std::move(forward), inputs)](const Tensor& tensor) {
+RecomputeOnDemand::RecomputeOnDemand(Recompute policy, std::function<void()> forward,
+                                     const std::vector<Tensor>& inputs)
+    : again_(std::make_shared<Recomputation>(policy, std::move(forward), inputs)),
+      hooks_([again = again_](const Tensor& tensor) {
         return [again, slot = again->reserve(tensor)] { return again->take(*slot); };
-      };
-}
+      }),
+      keeping_(modes().kept, again_->kept()) {}
 
 }  // namespace shardgrad::detail

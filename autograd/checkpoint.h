@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <utility>
 #include <vector>
 
@@ -9,8 +10,19 @@
 namespace shardgrad {
 namespace detail {
 
-/// A pack hook that drops what it is given, and gets it back by calling `forward` again.
-PackHook recompute_on_demand(std::function<void()> forward, const std::vector<Tensor>& inputs);
+class Recomputation;
+
+/// While it lives, ops drop what they save, and backward gets it back by calling `forward` again.
+class [[nodiscard]] RecomputeOnDemand {
+ public:
+  RecomputeOnDemand(Recompute policy, std::function<void()> forward,
+                    const std::vector<Tensor>& inputs);
+
+ private:
+  std::shared_ptr<Recomputation> again_;
+  SavedTensorHooks hooks_;
+  Scoped<KeptResults*> keeping_;
+};
 
 }  // namespace detail
 
@@ -25,13 +37,19 @@ inline bool is_recomputing() { return detail::modes().recomputing; }
 /// backward.
 template <class Function, class... Arguments>
 // NOLINTNEXTLINE(performance-unnecessary-value-param): calling the copy may change it
-auto checkpoint(Function function, Arguments... arguments) {
+auto checkpoint(Recompute policy, Function function, Arguments... arguments) {
   if (!is_grad_enabled()) return function(arguments...);
   std::vector<Tensor> inputs;
   (detail::for_each_tensor(arguments, [&](const Tensor& input) { inputs.push_back(input); }), ...);
-  const SavedTensorHooks hooks(
-      detail::recompute_on_demand([=]() mutable { function(arguments...); }, inputs));
+  const detail::RecomputeOnDemand scope(policy, [=]() mutable { function(arguments...); }, inputs);
   return function(arguments...);
+}
+
+/// The same with the policy `full`, or in a `Trainer` with the one that its settings name.
+template <class Function, class... Arguments>
+auto checkpoint(Function function, Arguments... arguments) {
+  return shardgrad::checkpoint(detail::modes().policy, std::move(function),
+                               std::move(arguments)...);
 }
 
 }  // namespace shardgrad

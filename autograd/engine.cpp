@@ -202,8 +202,7 @@ class Pass {
               grads[i].shape(), port.shape);
         add(roots_[i], array_of(grad));
       } else {
-        Shape whole = port.shape;
-        if (port.split) whole[port.split->dim] = port.split->cut.size();
+        const Shape whole = split::whole_shape(port.shape, port.split.get());
         check(whole.numel() == 1, "{}: an output of shape {} needs a gradient to start from", op_,
               whole);
         const Array one(port.shape, port.dtype, port.device);

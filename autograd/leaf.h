@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <optional>
 
 #include "shardgrad/autograd/hooks.h"
@@ -9,6 +10,8 @@
 namespace shardgrad::detail {
 
 struct Port;
+class Offload;
+class ShardGroup;
 
 /// Where the gradients of a tensor that no op made end up.
 struct Leaf {
@@ -18,6 +21,10 @@ struct Leaf {
   /// Once a strategy has taken the gradient over, the user's hooks are here for it to run.
   std::optional<HookList<void()>> after_averaging;
   std::function<void()> before_write;
+  /// The ranks over which DDP or FSDP averages the gradient.
+  std::shared_ptr<ShardGroup> averaged_over;
+  /// Set while an optimizer keeps copies of the value and the gradient on the host.
+  std::weak_ptr<Offload> offload;
 
   /// Where a kernel writes, or adds, the next term of the gradient.
   kernels::Sink sink(const Port& port);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <optional>
 #include <string_view>
@@ -13,7 +14,16 @@ namespace shardgrad {
 /// Takes a tensor that an op saves for backward, and returns the function that brings it back.
 using PackHook = std::function<std::function<Tensor()>(const Tensor&)>;
 
+/// What `checkpoint` computes again in backward.
+enum class Recompute : std::uint8_t {
+  full,
+  /// All but matrix products, attention and convolutions, whose results it keeps.
+  selective,
+};
+
 namespace detail {
+
+class KeptResults;
 
 struct RunningOp {
   std::string_view name;
@@ -29,6 +39,10 @@ struct Modes {
   /// The innermost op whose forward or backward is running.
   RunningOp* op = nullptr;
   bool recomputing = false;
+  /// The policy of a `checkpoint` that names none.
+  Recompute policy = Recompute::full;
+  /// Set inside a selective `checkpoint`.
+  KeptResults* kept = nullptr;
 };
 
 inline Modes& modes() {

@@ -7,7 +7,7 @@ namespace shardgrad::detail {
 Saved::Saved(const Tensor& tensor, const PackHook* pack) {
   if (!tensor.defined()) return;
   const Array& array = held_array(tensor);
-  if (is_split(tensor)) split_ = impl_of(tensor).tag;
+  if (tagged(tensor)) split_ = split::splits_of(tensor);
   storage_ = array.weak_storage();
   version_ = array.storage().version();
   if (pack == nullptr) {

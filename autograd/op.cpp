@@ -4,7 +4,7 @@
 #include <atomic>
 
 #include "shardgrad/autograd/anomaly.h"
-#include "shardgrad/autograd/split/tag.h"
+#include "shardgrad/autograd/split/positions.h"
 #include "shardgrad/autograd/workers.h"
 
 namespace shardgrad::autograd {
@@ -30,15 +30,18 @@ Tensor alias_of(const Tensor& tensor) {
 
 /// Connects the tag that an output got inside the op to the history that it has now.
 void adopt_tag(const Tensor& output) {
-  const detail::TensorImpl& impl = impl_of(output);
-  if (!impl.tag->term.defined()) {
-    detail::split::with_tag(output, impl.tag);
+  detail::TensorImpl& impl = impl_of(output);
+  const std::shared_ptr<const detail::Tag> tag = impl.tag;
+  const detail::Tag& innermost = tag->inner ? *tag->inner : *tag;
+  if (!innermost.term.defined()) {
+    detail::split::with_tag(output, tag);
     return;
   }
-  const Tensor term = detail::wrap(detail::held_array(impl.tag->term));
+  const Tensor term = detail::wrap(detail::held_array(innermost.term));
   impl_of(term).origin = impl.origin;
   impl_of(term).requires_grad = impl.requires_grad;
-  detail::split::with_term(output, impl.tag->group, term);
+  detail::split::with_term(output, innermost.group, term);
+  if (tag->inner) detail::split::with_positions(output, *tag);
 }
 
 /// An op reads a weight to which `layer` adds a LoRA update. Returns the mark for its results.
@@ -50,7 +53,7 @@ std::shared_ptr<const std::string> follow_adapted_weight(
     return x.defined() && (x.dtype() == int64 || x.dtype() == int32);
   };
   if (detail::in_layer_product || std::ranges::any_of(inputs, is_index)) return nullptr;
-  check(op != "linear" && op != "matmul",
+  check(op != "linear" && op != "matmul" && op != "linear_cross_entropy",
         "{}: the weight of '{}' is used outside that layer's forward, which leaves out its LoRA "
         "adapter; call the layer, or give add_lora targets that do not include it",
         op, *layer);
@@ -84,7 +87,7 @@ Op::Op(std::string_view name, std::span<const Tensor> inputs)
     source_ = joined(source_, source_of(impl));
     if (source_ == Source::drawn) drawn_elements_ = input.numel();
     if (impl.tag) {
-      detail::split::with_tag(input, impl.tag);  // `requires_grad_` may have made the port since
+      detail::split::mark_port(input);
       if (impl.tag->term.defined()) terms_.emplace_back(&input - inputs.data(), impl.tag->term);
     }
     if (const auto& layer = (impl.base ? *impl.base : impl).adapted_in)

@@ -37,6 +37,12 @@ class ShardGroup {
   virtual void sum_over_ranks(const Array& array) = 0;
   /// `all` gets every rank's `own`, in rank order. The ranks give equal sizes.
   virtual void gather_from_ranks(const Array& all, const Array& own) = 0;
+  /// `own` gets the sum of this rank's equal part of every rank's `all`.
+  virtual void sum_parts_over_ranks(const Array& own, const Array& all) = 0;
+  /// Starts to send `sent` to the next rank, and to fill `received` from the one before. The result
+  /// waits for both. The ranks give equal sizes.
+  virtual std::function<void()> pass_to_next(const Array& sent, const Array& received,
+                                             std::string_view label) = 0;
   /// Every rank's `own`, of any length, as one flat array.
   virtual Array gather_unequal(const Array& own, std::string_view label) = 0;
   /// Sends rank r the next `counts[r]` elements of `input`. Returns what each rank sent here.

@@ -58,7 +58,8 @@ std::string format_values(const Tensor& tensor) {
   const detail::TensorImpl& impl = detail::impl_of(tensor);
   if (impl.shard) return fmt::format("sharded, shape={}", tensor.shape());
   if (const detail::Tag* tag = detail::split::of(tensor))
-    return fmt::format("{}, part of {} along dimension {}", format_values(own_part(tensor)),
+    return fmt::format("{}, part of {} along dimension {}",
+                       format_values(detail::split::untagged(tensor)),
                        detail::split::whole_shape(tensor), tag->dim);
   if (tensor.numel() == 0) return fmt::format("[], shape={}", tensor.shape());
   std::string layout;

@@ -23,7 +23,10 @@ detail::Leaf& detail::leaf_of(const char* op, const Tensor& tensor) {
   return *impl.origin.node->leaf;
 }
 
-const Shape& Tensor::shape() const { return impl_of(*this).array.shape(); }
+const Shape& Tensor::shape() const {
+  const detail::TensorImpl& impl = impl_of(*this);
+  return impl.tag && impl.tag->of_positions() ? impl.tag->shown : impl.array.shape();
+}
 const Shape& Tensor::strides() const { return impl_of(*this).array.strides(); }
 DType Tensor::dtype() const { return impl_of(*this).array.dtype(); }
 Device Tensor::device() const { return impl_of(*this).array.device(); }
@@ -64,7 +67,7 @@ Tensor Tensor::grad() const {
   // Ops see this rank's elements as an ordinary tensor. The placement is for `full_tensor`.
   impl_of(grad).placement = impl_->placement;
   // A split leaf that is no parameter is an activation, and its gradient is split like it.
-  if (!impl_->placement && is_split(*this)) impl_of(grad).tag = impl_->tag;
+  if (!impl_->placement && is_split(*this)) impl_of(grad).tag = detail::split::splits_of(*this);
   if (impl_->origin.node && impl_->origin.node->summed_over)
     detail::split::with_term(grad, impl_->origin.node->summed_over, {});
   return grad;

@@ -21,6 +21,9 @@ struct TensorImpl {
   std::shared_ptr<TensorImpl> base;  // set for a view
   std::uint32_t rewrites = 0;        // of this tensor, or of the base when the view was made
 
+  /// Gathered from the ranks where one rank would have had a view, so a write would be lost.
+  bool stands_for_view = false;
+
   Source source = Source::unknown;
   std::shared_ptr<const Tag> tag;  // see split/tag.h
 
@@ -42,6 +45,14 @@ struct Access {
   static const std::shared_ptr<TensorImpl>& pointer(const Tensor& tensor) { return tensor.impl_; }
   static std::shared_ptr<TensorImpl>& pointer(Tensor& tensor) { return tensor.impl_; }
   static kernels::Sink sink(autograd::Backward& backward, std::size_t input);
+  /// Takes a saved tensor away from the pass, so that its memory can become a gradient.
+  static Tensor take_saved(autograd::Backward& backward, std::size_t index) {
+    return std::exchange(backward.saved_.at(index), {});
+  }
+  /// Null unless the op records a history inside a selective `checkpoint`.
+  static KeptResults* kept_results(const autograd::Op& op) {
+    return op.node_ ? op.outer_.kept : nullptr;
+  }
   static void make_pure(autograd::Op& op) { op.pure_ = true; }
   static void allow_infinity(autograd::Op& op) { op.infinity_allowed_ = true; }
 };

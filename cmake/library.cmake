@@ -5,10 +5,10 @@ set(SHARDGRAD_FOLDERS core kernels autograd nn optim distributed)
 file(GLOB SHARDGRAD_PUBLIC_HEADERS CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}
   autograd/*.h autograd/ops/*.h nn/*.h optim/*.h distributed/training/*.h)
 list(REMOVE_ITEM SHARDGRAD_PUBLIC_HEADERS
-  autograd/anomaly.h autograd/leaf.h autograd/node.h autograd/partial_sums.h autograd/placement.h
-  autograd/tensor_impl.h autograd/workers.h autograd/ops/support.h
-  optim/gradients.h optim/state_reader.h
-  optim/whole_matrices.h
+  autograd/anomaly.h autograd/kept_results.h autograd/leaf.h autograd/node.h autograd/partial_sums.h
+  autograd/placement.h autograd/tensor_impl.h autograd/workers.h
+  autograd/ops/class_losses.h autograd/ops/support.h
+  optim/gradients.h optim/offload.h optim/state_reader.h optim/whole_matrices.h
   distributed/training/choices.h distributed/training/rates.h distributed/training/reporter.h
   distributed/training/review.h distributed/training/memory_check.h distributed/training/records.h
   distributed/training/exact.h distributed/training/saver.h distributed/training/time_limit.h)

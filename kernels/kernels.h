@@ -211,6 +211,8 @@ struct CrossEntropyBackward {
   CrossEntropyProblem problem;
   const Array& grad;         // [rows], in the compute type
   const Array& logits_grad;  // laid out like the logits, which it may overwrite
+  /// If set, the logits are some of this many classes, and a target out of range is among the rest.
+  std::int64_t all_classes = 0;
 };
 
 /// Which random number each score of attention meets.

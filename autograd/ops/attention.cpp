@@ -4,9 +4,11 @@
 #include <cstdlib>
 #include <functional>
 
+#include "shardgrad/autograd/kept_results.h"
 #include "shardgrad/autograd/ops/composite.h"
 #include "shardgrad/autograd/ops/elementwise.h"
 #include "shardgrad/autograd/ops/support.h"
+#include "shardgrad/autograd/split/ring_attention.h"
 #include "shardgrad/autograd/split/rules.h"
 #include "shardgrad/core/random.h"
 
@@ -92,6 +94,7 @@ struct Settings {
   bool causal;
   double dropout;
   kernels::ScoreNumbers random;
+  std::optional<split::Ring> ring;  // if other ranks have the other positions
 };
 
 /// Of split heads, each gets the numbers of its place among all of them.
@@ -120,22 +123,35 @@ kernels::ScoreNumbers numbers_for_scores(Shape scores, const Tensor& query, cons
   return numbers;
 }
 
+/// A ring runs the kernels on many blocks, and chooses for each.
+split::ChooseCudnn chooser(AttentionPath asked) {
+  return [asked](const kernels::AttentionProblem& problem) {
+    return choose_path(asked, [&] { return cudnn_objection(problem); }) == AttentionPath::cudnn;
+  };
+}
+
 Tensor fused(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& mask,
-             Settings settings, AttentionPath asked) {
+             const Settings& settings, AttentionPath asked) {
   PureOp op(name, {query, key, value, mask});
+  const ResultKeeper keeper(op);
   const Shape rows{query.size(0), query.size(1), query.size(2)};
-  const Array out = allocate_by_position({rows[0], rows[1], rows[2], value.size(3)}, query.dtype(),
-                                         query.device());
-  const Array stats({rows[0], rows[1], rows[2], 2}, compute_type(query.dtype()), query.device());
+  const Array out =
+      keeper.allocate({rows[0], rows[2], rows[1], value.size(3)}, query.dtype(), query.device())
+          .transpose(1, 2);  // as in allocate_by_position
+  const Array stats =
+      keeper.allocate({rows[0], rows[1], rows[2], 2}, compute_type(query.dtype()), query.device());
   kernels::AttentionProblem forward{
       array_of(query), array_of(key),  array_of(value), optional_array(mask), out,
       stats,           settings.scale, settings.causal, settings.dropout,     settings.random};
-  const bool with_cudnn =
-      choose_path(asked, [&] { return cudnn_objection(forward); }) == AttentionPath::cudnn;
+  const bool with_cudnn = !settings.ring && chooser(asked)(forward);
   forward.with_cudnn = with_cudnn;
-  kernels::launch(out.device(), kernels::Attention{forward});
+  if (keeper.must_compute()) {
+    const kernels::Attention kernel{forward};
+    settings.ring ? attend_in_ring(*settings.ring, kernel, chooser(asked))
+                  : kernels::launch(out.device(), kernel);
+  }
   op.save({query, key, value, mask, wrap(out), wrap(stats)});
-  return op.finish(wrap(out), [settings, with_cudnn](autograd::Backward& back) {
+  return op.finish(wrap(out), [settings, with_cudnn, asked](autograd::Backward& back) {
     const auto saved = [&](std::size_t index) -> const Array& {
       return optional_array(back.saved(index));
     };
@@ -143,15 +159,18 @@ Tensor fused(const Tensor& query, const Tensor& key, const Tensor& value, const 
         saved(0),       saved(1),        saved(2),         saved(3),        saved(4),  saved(5),
         settings.scale, settings.causal, settings.dropout, settings.random, with_cudnn};
     std::array<Array, 3> grads = allocate_gradients(problem);
-    kernels::launch(saved(0).device(), kernels::AttentionBackward{problem, array_of(back.grad()),
-                                                                  grads[0], grads[1], grads[2]});
+    const kernels::AttentionBackward kernel{problem, array_of(back.grad()), grads[0], grads[1],
+                                            grads[2]};
+    settings.ring ? attend_in_ring(*settings.ring, kernel, chooser(asked))
+                  : kernels::launch(saved(0).device(), kernel);
     for (std::size_t i = 0; i < grads.size(); ++i) back.add_grad(i, wrap(std::move(grads[i])));
   });
 }
 
-/// `heads` is set if the tensors hold only some of the heads.
+/// `heads` is set if the tensors hold only some of the heads, and `ring` if only some positions.
 Tensor attend(const Tensor& query, const Tensor& key, const Tensor& value,
-              const AttentionOptions& options, const Tag* heads) {
+              const AttentionOptions& options, const Tag* heads,
+              const std::optional<split::Ring>& ring) {
   check_floating(name, query);
   const DType dtype = lowered(query);
   check(lowered(key) == dtype && lowered(value) == dtype, "{}: dtypes differ: {}, {} and {}", name,
@@ -173,7 +192,8 @@ Tensor attend(const Tensor& query, const Tensor& key, const Tensor& value,
   const Shape batch = broadcast_shapes(name, batch_of(query), key_batch);
   key_batch = batch;
   if (!batch.empty()) key_batch[-1] = key_heads;
-  const Shape scores = with_matrix(batch, query.size(-2), key.size(-2));
+  const Shape scores = ring ? with_matrix(batch, ring->queries.size(), ring->keys.size())
+                            : with_matrix(batch, query.size(-2), key.size(-2));
 
   Tensor mask = options.attn_mask;
   if (mask.defined()) {
@@ -191,7 +211,10 @@ Tensor attend(const Tensor& query, const Tensor& key, const Tensor& value,
   }
   Settings settings{
       options.scale.value_or(1 / std::sqrt(std::max<std::int64_t>(query.size(-1), 1))),
-      options.is_causal, options.dropout_p};
+      options.is_causal,
+      options.dropout_p,
+      {},
+      ring};
   if (options.dropout_p > 0) settings.random = numbers_for_scores(scores, query, heads);
   Tensor out =
       fused(four_dimensional(query.to(dtype), batch), four_dimensional(key.to(dtype), key_batch),
@@ -203,7 +226,9 @@ Tensor attend(const Tensor& query, const Tensor& key, const Tensor& value,
 
 /// Each rank attends with its own heads or samples. Positions and features are gathered.
 Tensor attend_parts(const Tensor& query, const Tensor& key, const Tensor& value,
-                    AttentionOptions options) {
+                    AttentionOptions options, const std::optional<split::Ring>& ring = {}) {
+  if (!tagged(query, key, value, options.attn_mask))
+    return attend(query, key, value, options, nullptr, ring);
   const auto batch_kept = [](const Tensor& x) -> split::Input {
     return {x, split::kept_except(x, x.defined() ? x.dim() - 2 : 0, Shape::max_dims, split::mixed)};
   };
@@ -236,21 +261,50 @@ Tensor attend_parts(const Tensor& query, const Tensor& key, const Tensor& value,
       !(own.fate() == -3 && tag->cut.in_rank_order() && is_fused)) {
     options.attn_mask = split::untagged(make_whole(options.attn_mask));
     const auto whole = [](const Tensor& x) { return split::untagged(make_whole(x)); };
-    const Tensor all = attend(whole(query), whole(key), whole(value), options, nullptr);
+    const Tensor all = attend(whole(query), whole(key), whole(value), options, nullptr, ring);
     return own.result(
         split::own_places(split::enter(all, tag->group), all.dim() + own.fate(), *tag));
   }
   options.attn_mask = own[1];
   return own.result(attend(own[0], grouped ? split::untagged(key) : own[2],
-                           grouped ? split::untagged(value) : own[3], options, tag));
+                           grouped ? split::untagged(value) : own[3], options, tag, ring));
+}
+
+/// Queries that context parallelism has split stay on their rank. A mask is whole on every rank.
+Tensor attend_in_context(const Tensor& query, const Tensor& key, const Tensor& value,
+                         AttentionOptions options) {
+  using split::whole_positions;
+  options.attn_mask = whole_positions(options.attn_mask);
+  const bool is_fused = !(options.attn_mask.requires_grad() && is_grad_enabled());
+  if (!split::in_context(query) || !split::is_along(query, -2) || !is_fused || key.dim() < 2 ||
+      value.dim() < 2)
+    return attend_parts(whole_positions(query), whole_positions(key), whole_positions(value),
+                        options);
+
+  Tag queries = *split::of(query);
+  const bool keys_are_split =
+      split::in_context(key) && split::is_along(key, -2) && split::of(key)->group == queries.group;
+  const Tag keys = keys_are_split ? *split::of(key)
+                                  : split::positions_tag(queries.kind, queries.group, 0,
+                                                         split::whole_shape(key)[-2]);
+  const Tensor own_keys = split::positions_part(name, key, key.dim() - 2, keys);
+  const Tensor own_values = split::positions_part(name, value, value.dim() - 2, keys);
+  const Tensor out = attend_parts(split::untagged(query), own_keys, own_values, options,
+                                  split::Ring{queries.group, queries.cut, keys.cut});
+  queries.dim = out.dim() - 2;
+  return split::with_positions(out, queries);
 }
 
 }  // namespace
 
 Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, const Tensor& value,
                                     const AttentionOptions& options) {
-  return tagged(query, key, value, options.attn_mask) ? attend_parts(query, key, value, options)
-                                                      : attend(query, key, value, options, nullptr);
+  if (!tagged(query, key, value, options.attn_mask))
+    return attend(query, key, value, options, nullptr, {});
+  const bool in_context =
+      std::ranges::any_of(std::array{query, key, value, options.attn_mask}, split::in_context);
+  return in_context ? attend_in_context(query, key, value, options)
+                    : attend_parts(query, key, value, options);
 }
 
 AttentionChoice last_attention_choice() { return last_choice; }

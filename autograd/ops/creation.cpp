@@ -71,8 +71,9 @@ Tensor zeros(const Shape& shape, TensorOptions options) { return full(shape, 0.0
 Tensor ones(const Shape& shape, TensorOptions options) { return full(shape, 1.0, options); }
 
 Tensor full_like(const Tensor& other, Scalar value) {
-  Tensor result = full(other.shape(), value, {.dtype = other.dtype(), .device = other.device()});
-  return is_split(other) ? split::with_tag(result, impl_of(other).tag) : result;
+  const Shape& own = impl_of(other).array.shape();
+  return split::with_tag(full(own, value, {.dtype = other.dtype(), .device = other.device()}),
+                         split::splits_of(other));
 }
 Tensor zeros_like(const Tensor& other) { return full_like(other, 0); }
 Tensor ones_like(const Tensor& other) { return full_like(other, 1); }

@@ -2,6 +2,7 @@
 
 #include <limits>
 
+#include "shardgrad/autograd/kept_results.h"
 #include "shardgrad/autograd/ops/creation.h"
 #include "shardgrad/autograd/ops/elementwise.h"
 #include "shardgrad/autograd/ops/indexing.h"
@@ -75,9 +76,12 @@ Tensor vendors_convolution(const kernels::ConvolutionProblem& problem, const Ten
   };
   PureOp op("conv2d", {x, weight, bias});
   const Array images = operand(x);
-  const Array out(problem.out_shape(), problem.dtype, x.device());
-  kernels::launch(x.device(), kernels::Convolution{problem, ConvolutionPass::out, images,
-                                                   operand(weight), out, operand(bias)});
+  const ResultKeeper keeper(op);
+  const Array out = keeper.allocate(problem.out_shape(), problem.dtype, x.device());
+  if (keeper.must_compute()) {
+    kernels::launch(x.device(), kernels::Convolution{problem, ConvolutionPass::out, images,
+                                                     operand(weight), out, operand(bias)});
+  }
   // A converted copy of a sharded weight would outlive its release, so backward converts it again.
   op.save({op.needs_grad(1) ? wrap(images) : Tensor(), op.needs_grad(0) ? weight : Tensor()});
 

@@ -16,6 +16,10 @@ bool check_write(const char* op, const Tensor& self, const Tensor& other) {
         "{}: cannot write to the whole of a sharded parameter; use local() or nn::init", op);
   check(!impl.array.repeats_elements(),
         "{}: cannot write to an expanded tensor, whose elements overlap", op);
+  check(!(impl.base ? *impl.base : impl).stands_for_view,
+        "{}: cannot write through a view that had to gather split positions; write to a slice, or "
+        "to make_whole(x)",
+        op);
   if (other.defined() && !tagged(self, other)) {
     check(broadcasts_to(other.shape(), self.shape()), "{}: shape {} does not broadcast to {}", op,
           other.shape(), self.shape());
@@ -42,6 +46,12 @@ Operand apart_from(const Tensor& self, const Operand& other) {
 
 /// `result` with this rank's values for `self`. A tensor of a part's shape takes on the split.
 Tensor fitted(const char* op, const Tensor& self, const Tensor& result) {
+  if (const Tag* tag = split::positions_of(self); tag != nullptr && result.dim() == self.dim()) {
+    const Tensor part = split::positions_part(op, result, tag->dim, *tag);
+    return split::with_positions(fitted(op, split::untagged(self), part), *tag);
+  }
+  if (split::positions_of(result) != nullptr)
+    return fitted(op, self, split::whole_positions(result));
   const bool takes_part = !is_split(self) && self.shape() != split::whole_shape(result) &&
                           self.shape() == result.shape();
   check(takes_part || split::whole_shape(result) == split::whole_shape(self),
@@ -57,7 +67,7 @@ const Tensor& become(const char* op, const Tensor& self, const Tensor& result) {
   TensorImpl& impl = impl_of(self);
   if (tagged(self, result)) {
     converted = fitted(op, self, converted);
-    if (!is_split(self) && !(self.requires_grad() && self.is_leaf()))
+    if (split::features_in(split::of(self)) == nullptr && !(self.requires_grad() && self.is_leaf()))
       impl.tag = impl_of(converted).tag;
     if (impl.base && !impl.base->placement) split::share_split(self, *impl.base);
   }

@@ -73,16 +73,19 @@ Tensor covered(const char* op, Tensor x, const Tensor& index, std::int64_t excep
 Tensor cat_of_parts(std::vector<Tensor> tensors, std::int64_t dim) {
   const Tag* first = split::of(tensors[0]);
   const auto joins = [&](const Tensor& x) {
-    return first != nullptr && split::is_along(x, dim) && split::of(x)->group == first->group;
+    return first != nullptr && split::is_along(x, dim) && split::of(x)->group == first->group &&
+           split::of(x)->kind == first->kind;
   };
   if (std::ranges::all_of(tensors, joins)) {
-    const split::Group group = first->group;
+    Tag tag{.group = first->group, .dim = dim, .kind = first->kind};
     std::vector<Cut> cuts;
     for (Tensor& x : tensors) {
       cuts.push_back(split::of(x)->cut);
       x = split::untagged(x);
     }
-    return split::with_split(cat(tensors, dim), group, dim, Cut::joined(cuts));
+    tag.cut = Cut::joined(cuts);
+    return tag.of_positions() ? split::with_positions(cat(tensors, dim), tag)
+                              : split::with_split(cat(tensors, dim), tag.group, dim, tag.cut);
   }
   std::vector<split::Input> inputs;
   inputs.reserve(tensors.size());
@@ -229,7 +232,7 @@ Tensor index_select(const Tensor& x, std::int64_t dim, const Tensor& index) {
 
 Tensor embedding(const Tensor& indices, const Tensor& weight) {
   check(weight.dim() == 2, "embedding: the weight must be a matrix, got {}", weight.shape());
-  if (split::is_along(weight, 0) && split::of(weight)->cut.in_rank_order())
+  if (split::is_vocabulary(weight, 0) && !split::in_context(indices))
     return split::look_up(indices, weight);
   if (tagged(indices, weight)) {
     Shape places = split::kept(indices);

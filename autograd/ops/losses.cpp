@@ -2,11 +2,11 @@
 
 #include <cmath>
 
+#include "shardgrad/autograd/ops/class_losses.h"
 #include "shardgrad/autograd/ops/creation.h"
 #include "shardgrad/autograd/ops/elementwise.h"
 #include "shardgrad/autograd/ops/indexing.h"
 #include "shardgrad/autograd/ops/normalization.h"
-#include "shardgrad/autograd/ops/products.h"
 #include "shardgrad/autograd/ops/support.h"
 #include "shardgrad/autograd/split/rules.h"
 
@@ -62,7 +62,12 @@ Tensor class_losses(const Tensor& logits, std::int64_t classes, const Tensor& ta
 /// The same where a tensor has a tag.
 Tensor split_class_losses(const char* op, const Tensor& logits, const Tensor& targets,
                           std::int64_t ignored, double smoothing) {
-  if (!split::is_along(logits, -1) || !split::of(logits)->cut.in_rank_order()) {
+  if (split::positions_of(logits) != nullptr) {
+    const split::Local own(op, {{logits, split::without(logits, logits.dim() - 1, split::mixed)},
+                                {targets, split::kept(targets)}});
+    return own.result(split_class_losses(op, own[0], own[1], ignored, smoothing));
+  }
+  if (!split::is_vocabulary(logits, -1)) {
     const Tensor whole = split::untagged(make_whole(logits));
     return class_losses(whole, whole.size(-1), targets, ignored, smoothing);
   }
@@ -84,16 +89,6 @@ Tensor weight_for(const char* op, const std::optional<Tensor>& weight, const Ten
   return make_whole(*weight).to(compute_type(x.dtype()));
 }
 
-Tensor class_weights(const char* op, const std::optional<Tensor>& weight, const Tensor& logits,
-                     std::int64_t classes) {
-  Tensor weights = weight_for(op, weight, logits);
-  if (weights.defined()) {
-    check(weights.shape() == Shape{classes}, "{}: {} classes need a weight of shape [{}], got {}",
-          op, classes, classes, weights.shape());
-  }
-  return weights;
-}
-
 /// How much each target counts: its class's weight, or 1 without weights, or 0 if it is ignored.
 Tensor target_weights(const char* op, const Tensor& targets, std::int64_t ignored,
                       const Tensor& weights) {
@@ -103,34 +98,11 @@ Tensor target_weights(const char* op, const Tensor& targets, std::int64_t ignore
   return where(counted, picked.view(targets.shape()), 0);
 }
 
-/// The mean is over what counts. If nothing does, it is 0.
-Tensor reduce_counted(const Tensor& losses, const Tensor& counts, Reduction reduction,
+Tensor reduce_counted(const char* op, const Tensor& losses, const Tensor& targets,
+                      const Tensor& weights, std::int64_t ignored, Reduction reduction,
                       DType dtype) {
   if (reduction != Reduction::mean) return reduce(losses, reduction, dtype);
-  const Tensor total = counts.sum();
-  return (losses.sum() / where(total == 0, 1, total)).to(dtype);
-}
-
-/// For logits whose last dimension has the classes, and perhaps padding after them.
-Tensor class_loss(const char* op, const Tensor& logits, std::int64_t classes, Tensor targets,
-                  const CrossEntropyOptions& options) {
-  targets = split::untagged(make_whole(targets));
-  const Tensor weights = class_weights(op, options.weight, logits, classes);
-  const std::int64_t ignored = options.ignore_index;
-  const double smoothing = options.label_smoothing;
-  // The kernel smooths evenly, so with weights that is done apart.
-  const double even = weights.defined() ? 0 : smoothing;
-  Tensor losses = tagged(logits) ? split_class_losses(op, logits, targets, ignored, even)
-                                 : class_losses(logits, classes, targets, ignored, even);
-  const Tensor counts = target_weights(op, targets, ignored, weights);
-  if (weights.defined()) losses = share_of((1 - smoothing) * counts, losses);
-  if (weights.defined() && smoothing > 0) {
-    const Tensor unpadded = tagged(logits) ? logits : logits.slice(-1, 0, classes);
-    const Tensor costs = -log_softmax(unpadded.to(weights.dtype()), -1);
-    const Tensor spread = share_of(weights * smoothing / classes, costs).sum(-1);
-    losses = losses + where(targets != ignored, spread, 0);
-  }
-  return reduce_counted(losses, counts, options.reduction, widened(logits));
+  return (losses.sum() / total_weight(op, targets, ignored, weights)).to(dtype);
 }
 
 /// The dimension that has the classes.
@@ -149,23 +121,46 @@ void check_class_indices(const char* op, const Tensor& logits, const Tensor& tar
         logits.shape(), class_dim, expected, targets.shape());
 }
 
-void check_smoothing(const char* op, double smoothing) {
+}  // namespace
+
+void detail::check_smoothing(const char* op, double smoothing) {
   check(smoothing >= 0 && smoothing <= 1, "{}: label_smoothing must be between 0 and 1, got {}", op,
         smoothing);
 }
 
-/// With rows of zeros below, up to a multiple of `unit`.
-Tensor padded(const Tensor& x, std::int64_t unit) {
-  if (!x.defined() || x.size(0) % unit == 0) return x;
-  Shape rest = x.shape();
-  rest[0] = unit - x.size(0) % unit;
-  return cat({x, zeros(rest, {.dtype = x.dtype(), .device = x.device()})});
+Tensor detail::class_weights(const char* op, const std::optional<Tensor>& weight, const Tensor& x,
+                             std::int64_t classes) {
+  Tensor weights = weight_for(op, weight, x);
+  if (weights.defined()) {
+    check(weights.shape() == Shape{classes}, "{}: {} classes need a weight of shape [{}], got {}",
+          op, classes, classes, weights.shape());
+  }
+  return weights;
 }
 
-}  // namespace
+Tensor detail::total_weight(const char* op, const Tensor& targets, std::int64_t ignored,
+                            const Tensor& weights) {
+  const Tensor total = target_weights(op, targets, ignored, weights).sum();
+  return where(total == 0, 1, total);
+}
 
-// NOLINTBEGIN(performance-unnecessary-value-param): the released signatures take options by value
+Tensor detail::weighted_class_losses(const char* op, const Tensor& logits, std::int64_t classes,
+                                     const Tensor& targets, const Tensor& weights,
+                                     std::int64_t ignored, double smoothing) {
+  // The kernel smooths evenly, so with weights that is done apart.
+  const double even = weights.defined() ? 0 : smoothing;
+  Tensor losses = tagged(logits) ? split_class_losses(op, logits, targets, ignored, even)
+                                 : class_losses(logits, classes, targets, ignored, even);
+  if (!weights.defined()) return losses;
+  losses = share_of((1 - smoothing) * target_weights(op, targets, ignored, weights), losses);
+  if (smoothing == 0) return losses;
+  const Tensor unpadded = tagged(logits) ? logits : logits.slice(-1, 0, classes);
+  const Tensor costs = -log_softmax(unpadded.to(weights.dtype()), -1);
+  const Tensor spread = share_of(weights * smoothing / classes, costs).sum(-1);
+  return losses + where(targets != ignored, spread, 0);
+}
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the released signature
 Tensor cross_entropy(const Tensor& logits, const Tensor& targets, CrossEntropyOptions options) {
   constexpr const char* name = "cross_entropy";
   const std::int64_t class_dim = class_dim_of(name, logits);
@@ -193,37 +188,13 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& targets, CrossEntropyOp
   Tensor classes_last = logits;
   for (std::int64_t dim = class_dim; dim + 1 < logits.dim(); ++dim)
     classes_last = classes_last.transpose(dim, dim + 1);
-  return class_loss(name, classes_last, classes, targets, options);
+  const Tensor wanted = split::untagged(make_whole(targets));
+  const Tensor weights = class_weights(name, options.weight, logits, classes);
+  const std::int64_t ignored = options.ignore_index;
+  return reduce_counted(
+      name, weighted_class_losses(name, classes_last, classes, wanted, weights, ignored, smoothing),
+      wanted, weights, ignored, options.reduction, widened(logits));
 }
-
-Tensor linear_cross_entropy(const Tensor& x, const Tensor& weight, const Tensor& targets,
-                            const Tensor& bias, CrossEntropyOptions options) {
-  constexpr const char* name = "linear_cross_entropy";
-  check_floating(name, x);
-  check_smoothing(name, options.label_smoothing);
-  if (tagged(x, weight, targets, bias)) {
-    const Tensor logits = split::linear(x, weight, bias, Activation::none);
-    const Shape whole = split::whole_shape(logits);
-    check(split::whole_shape(targets) == Shape(whole.begin(), whole.end() - 1),
-          "{}: targets {} do not fit logits {}", name, split::whole_shape(targets), whole);
-    return class_loss(name, logits, whole[-1], targets, options);
-  }
-  check(x.dim() >= 1 && weight.dim() == 2 && x.size(-1) == weight.size(1) &&
-            targets.shape() == Shape(x.shape().begin(), x.shape().end() - 1),
-        "{}: expected an input [..., features], a weight [classes, features] and targets [...], "
-        "got {}, {} and {}",
-        name, x.shape(), weight.shape(), targets.shape());
-  if (bias.defined()) {
-    check(bias.shape() == Shape{weight.size(0)}, "{}: bias {} does not fit weight {}", name,
-          bias.shape(), weight.shape());
-  }
-  // Tensor cores need aligned rows, and padding the weight costs far less than copying the logits.
-  const std::int64_t unit = x.device().type == DeviceType::cuda ? 64 : 1;
-  return class_loss(name, linear(x, padded(weight, unit), padded(bias, unit)), weight.size(0),
-                    targets, options);
-}
-
-// NOLINTEND(performance-unnecessary-value-param)
 
 Tensor ops::nll_loss(const Tensor& log_probabilities, const Tensor& targets,
                      const NLLLossOptions& options) {
@@ -232,15 +203,16 @@ Tensor ops::nll_loss(const Tensor& log_probabilities, const Tensor& targets,
   check(!is_floating_point(targets.dtype()), "nll_loss: targets must be integers, got {}",
         targets.dtype());
   const std::int64_t dim = class_dim_of(name, log_probabilities);
-  const Tensor logs = make_whole(log_probabilities);
+  const Tensor logs = whole_along(log_probabilities, dim);
   const Tensor wanted = make_whole(targets);
   const Tensor counted = wanted != options.ignore_index;
   const Tensor picked =
       gather_for(name, logs, dim, where(counted, wanted, 0).unsqueeze(dim)).squeeze(dim);
-  const Tensor counts = target_weights(name, wanted, options.ignore_index,
-                                       class_weights(name, options.weight, logs, logs.size(dim)));
+  const Tensor weights = class_weights(name, options.weight, logs, logs.size(dim));
+  const Tensor counts = target_weights(name, wanted, options.ignore_index, weights);
   const Tensor costs = where(counted, -picked.to(compute_type(logs.dtype())), 0);
-  return reduce_counted(share_of(counts, costs), counts, options.reduction, widened(logs));
+  return reduce_counted(name, share_of(counts, costs), wanted, weights, options.ignore_index,
+                        options.reduction, widened(logs));
 }
 
 Tensor mse_loss(const Tensor& input, const Tensor& target, Reduction reduction) {

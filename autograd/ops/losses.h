@@ -15,6 +15,8 @@ struct CrossEntropyOptions {
   double label_smoothing = 0;
   /// One factor for each class. A mean over class indices then divides by the sum of their weights.
   std::optional<Tensor> weight;
+  /// For `linear_cross_entropy`, the most targets whose logits exist at once. 0 lets it choose.
+  std::int64_t chunk_size = 0;
 };
 
 struct NLLLossOptions {
@@ -37,7 +39,9 @@ struct BCEOptions {
 /// ignored; if there are none it is 0, where PyTorch gives NaN.
 Tensor cross_entropy(const Tensor& logits, const Tensor& targets, CrossEntropyOptions options = {});
 /// `cross_entropy` of the logits `linear(x, weight, bias)`, for `x` [..., features] and targets
-/// that are class indices. On a GPU it keeps its speed for any number of classes, such as 50,257.
+/// that are class indices. Large logits never exist whole: it works on a chunk of the targets at a
+/// time. `Reduction::none` then costs a fourth product where the weight trains, so prefer a sum.
+/// On the CPU it computes no logits for ignored targets.
 Tensor linear_cross_entropy(const Tensor& x, const Tensor& weight, const Tensor& targets,
                             const Tensor& bias = {}, CrossEntropyOptions options = {});
 

@@ -1,8 +1,9 @@
 #include "shardgrad/autograd/ops/products.h"
 
+#include "shardgrad/autograd/kept_results.h"
 #include "shardgrad/autograd/ops/support.h"
 #include "shardgrad/autograd/split/rules.h"
-#include "shardgrad/kernels/rounded_weights.h"
+#include "shardgrad/kernels/same_bits.h"
 
 namespace shardgrad {
 
@@ -49,26 +50,29 @@ Tensor product(const char* name, const Tensor& a, const Tensor& b, const Tensor&
 
   PureOp op(name, {a, b, bias});
   const Array left = folded(kernels::cast(array_of(a), dtype), batched);
-  // A converted copy of a sharded weight would outlive its release, so that one is converted twice.
-  const bool sharded = (impl_of(b).base ? *impl_of(b).base : impl_of(b)).shard != nullptr;
-  // Keeping the copy of a weight that trains spares a GPU a launch, but a CPU too little to pay for
-  // the memory.
-  const bool keeps_copy = !sharded && (!op.needs_grad(1) || b.device().type == DeviceType::cuda);
-  if (!keeps_copy) kernels::take_rounded(array_of(b));
-  const Array right = (keeps_copy ? kernels::rounded : kernels::cast)(array_of(b), dtype);
-  const Array out(shape, dtype, a.device());
+  const Array right = weight_for_product(b, dtype, op.needs_grad(1));
   const bool keeps_argument = activation == Activation::gelu_tanh &&
                               (op.needs_grad(0) || op.needs_grad(1) || op.needs_grad(2));
-  const Array argument = keeps_argument ? Array(shape, dtype, a.device()) : Array();
-  kernels::launch(
-      a.device(),
-      kernels::Matmul{.a = left,
-                      .b = transposed ? right.transpose(-2, -1) : right,
-                      .out = {folded(out, batched)},
-                      .bias = kernels::contiguous(optional_array(bias)),
-                      .activation = epilogue(activation),
-                      .pre_activation = keeps_argument ? folded(argument, batched) : argument});
-  const Array& kept = sharded ? array_of(b) : right;
+  // GELU is cheap to repeat, but only inside the product does it see the sums before rounding.
+  const bool repeats_gelu = keeps_argument && !kernels::same_bits_asked();
+  const ResultKeeper keeper(op);
+  const Array out =
+      repeats_gelu ? Array(shape, dtype, a.device()) : keeper.allocate(shape, dtype, a.device());
+  const Array argument = keeps_argument ? keeper.allocate(shape, dtype, a.device()) : Array();
+  if (keeper.must_compute()) {
+    kernels::launch(
+        a.device(),
+        kernels::Matmul{.a = left,
+                        .b = transposed ? right.transpose(-2, -1) : right,
+                        .out = {folded(out, batched)},
+                        .bias = kernels::contiguous(optional_array(bias)),
+                        .activation = epilogue(activation),
+                        .pre_activation = keeps_argument ? folded(argument, batched) : argument});
+  } else if (repeats_gelu) {
+    kernels::map(kernels::functor::GeluTanh{}, {argument}, out);
+  }
+  // A converted copy of a sharded weight would outlive its release, so that one is converted twice.
+  const Array& kept = is_sharded(b) ? array_of(b) : right;
   op.save({op.needs_grad(1) ? wrap(left) : Tensor(), op.needs_grad(0) ? wrap(kept) : Tensor(),
            wrap(activation == Activation::relu ? out : argument)});
 

@@ -28,11 +28,12 @@ Tensor draw(Distribution distribution, double a, double b, const Shape& shape,
 }
 
 /// A split tensor gets its part of the numbers that the whole would get.
-Tensor part_for(const Tensor& x, const Tensor& whole) {
-  const Tag* tag = split::of(x);
-  return tag == nullptr
-             ? whole
-             : split::with_tag(split::own_places(whole, tag->dim, *tag).clone(), impl_of(x).tag);
+Tensor part_for(const Tensor& x, Tensor whole) {
+  if (!is_split(x)) return whole;
+  const std::shared_ptr<const Tag> splits = split::splits_of(x);
+  for (const Tag* tag = splits.get(); tag != nullptr; tag = tag->inner.get())
+    whole = split::own_places(whole, tag->dim, *tag);
+  return split::with_tag(whole.clone(), splits);
 }
 
 Tensor draw_reals(const char* op, Distribution distribution, const Shape& shape,
@@ -56,6 +57,10 @@ Tensor scale_kept(const Tensor& x, const Tensor& keep, double scale) {
 }
 
 Tensor apply_dropout(const Tensor& x, const Tensor& keep, double scale) {
+  if (tagged(x))
+    return split::elementwise("dropout", x, [&](const Tensor& own) {
+      return apply_dropout(own, split::untagged(keep), scale);
+    });
   PureOp op("dropout", {x});
   op.save({keep});
   return op.finish(scale_kept(x, keep, scale), [scale](autograd::Backward& back) {
@@ -156,14 +161,10 @@ Tensor dropout(const Tensor& x, double p, bool training) {
   const Tensor keep = part_for(x, draw(Distribution::bernoulli, 1 - p, 0, split::whole_shape(x),
                                        {.dtype = boolean, .device = x.device()}, x));
   const double scale = p == 1 ? 0 : 1 / (1 - p);
-  if (tagged(x)) {
-    return split::elementwise("dropout", x, [&](const Tensor& own) {
-      return apply_dropout(own, split::untagged(keep), scale);
-    });
-  }
   Tensor result = apply_dropout(x, keep, scale);
   // Dropout of a constant, such as ones, is how programs draw a mask.
-  if (source_of(impl_of(x)) == Source::unknown) impl_of(result).source = Source::drawn;
+  if (!tagged(x) && source_of(impl_of(x)) == Source::unknown)
+    impl_of(result).source = Source::drawn;
   return result;
 }
 

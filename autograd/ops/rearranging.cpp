@@ -69,7 +69,7 @@ Tensor ops::flip(const Tensor& x, const Dims& dims) {
     const std::int64_t size = split::whole_shape(x)[dim];
     result = rearranged(result, dim, size, [=](std::int64_t i) { return size - 1 - i; });
   }
-  return never_shared(is_split(result) ? result : split_like(result, x), x);
+  return never_shared(result.is_same(x) ? result : split_like(result, x), x);
 }
 
 Tensor ops::repeat(const Tensor& x, const Shape& times) {

@@ -64,9 +64,10 @@ Tensor reduce_parts(const char* op, const Tensor& x, const ReductionPlan& plan,
                     const split::Unary& reduce) {
   const split::Local own(op, {{x, plan.fates(split::mixed)}});
   Tensor result = own.result(reduce(own[0]));
-  const bool combined = is_split(x) && own.deciding() == nullptr;
-  if (!combined || x.numel() == 0) return result;
-  return split::with_term(result, split::of(x)->group, reduce(split::untagged(x)));
+  const Tag* tag = split::of(x);
+  const bool combined = tag != nullptr && !tag->of_positions() && own.deciding() == nullptr;
+  if (!combined || x.size(tag->dim) == 0) return result;
+  return split::with_term(result, tag->group, reduce(split::untagged(x)));
 }
 
 Tensor add_up(const char* name, const Tensor& x, const Dims& dims, bool keepdim, DType dtype,
@@ -81,6 +82,11 @@ Tensor add_up_parts(const char* name, const Tensor& x, const Dims& dims, bool ke
     return split::moved(name, x, fates, [&](const Tensor& own) {
       return add_up(name, own, dims, keepdim, dtype, average);
     });
+  if (tag->of_positions()) {
+    const Tensor own = add_up(name, split::untagged(x), tag->dim, true, compute_type(dtype), false);
+    const Tensor total = split::add_terms(own, tag->group, split::Sum::final);
+    return add_up(name, average ? total / tag->cut.size() : total, dims, keepdim, dtype, average);
+  }
   const Tensor term = add_up(name, split::untagged(x), dims, keepdim, compute_type(dtype), false);
   const Tensor total = split::add_terms(term, tag->group, split::Sum::final);
   if (!average) return split::with_term(total, tag->group, term).to(dtype);

@@ -3,7 +3,8 @@
 #include <array>
 #include <cmath>
 
-#include "shardgrad/autograd/split/tag.h"
+#include "shardgrad/autograd/split/positions.h"
+#include "shardgrad/kernels/rounded_weights.h"
 
 namespace shardgrad::detail {
 namespace {
@@ -41,6 +42,20 @@ DType widened(const Tensor& tensor) {
   return modes().autocast && compute_type(tensor.dtype()) == float32 ? float32 : tensor.dtype();
 }
 
+bool is_sharded(const Tensor& weight) {
+  const TensorImpl& impl = impl_of(weight);
+  return (impl.base ? *impl.base : impl).shard != nullptr;
+}
+
+Array weight_for_product(const Tensor& weight, DType dtype, bool trains) {
+  // A converted copy of a sharded weight would outlive its release. Keeping the copy of a weight
+  // that trains spares a GPU a launch, but a CPU too little to pay for the memory.
+  if (!is_sharded(weight) && (!trains || weight.device().type == DeviceType::cuda))
+    return kernels::rounded(array_of(weight), dtype);
+  kernels::take_rounded(array_of(weight));
+  return kernels::cast(array_of(weight), dtype);
+}
+
 void check_floating(const char* op, const Tensor& tensor) {
   check(is_floating_point(tensor.dtype()), "{}: needs a floating-point tensor, got {}", op,
         tensor.dtype());
@@ -71,7 +86,10 @@ Shape distinct_dims(const char* op, const Dims& dims, std::int64_t count) {
 }
 
 Tensor whole_along(const Tensor& x, std::int64_t dim) {
-  return split::is_along(x, dim) ? make_whole(x) : x;
+  if (split::along(x, dim) == nullptr) return x;
+  if (split::positions_of(x) == nullptr) return make_whole(x);
+  if (split::is_along(x, dim)) return split::whole_positions(x);
+  return split::with_positions(whole_along(split::untagged(x), dim), *split::of(x));
 }
 
 Array as_rows(const Array& array, std::int64_t trailing) {

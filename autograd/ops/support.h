@@ -36,6 +36,11 @@ DType lowered(const Tensor& tensor);
 /// Under autocast, float32 for a 16-bit tensor; otherwise its own dtype.
 DType widened(const Tensor& tensor);
 
+/// Whether FSDP holds this weight, or the one of which it is a view.
+bool is_sharded(const Tensor& weight);
+/// The weight in the dtype of a product, from its kept copy if it is to have one.
+Array weight_for_product(const Tensor& weight, DType dtype, bool trains);
+
 /// The next random numbers, for an array of `shape` that is about to meet a tensor, if that is
 /// known.
 RandomKey numbers_for(const Shape& shape, const Tensor& meets);

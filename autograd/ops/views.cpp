@@ -67,6 +67,10 @@ Tensor copied(const char* name, const Tensor& x, DType dtype, Device device) {
   return op.finish(wrap(out), [](Backward& back) { back.add_grad(0, back.grad()); });
 }
 
+bool is_along_positions(const Tensor& x, std::int64_t dim) {
+  return tagged(x) && split::is_along(x, dim) && split::of(x)->of_positions();
+}
+
 /// Every `step`th position of the split dimension, which is every such one of each rank's part.
 Tensor alternate_parts(const Tensor& x, std::int64_t start, std::int64_t end, std::int64_t step) {
   const Tag& tag = *split::of(x);
@@ -81,8 +85,11 @@ Tensor alternate_parts(const Tensor& x, std::int64_t start, std::int64_t end, st
 }  // namespace
 
 Tensor Tensor::detach() const {
+  if (const Tag* tag = split::positions_of(*this))
+    return split::with_positions(split::untagged(*this).detach(), *tag);
   Tensor detached = wrap(held_array(*this));
-  impl_of(detached).source = source_of(impl_of(*this));
+  impl_of(detached).source = source_of(*impl_);
+  impl_of(detached).stands_for_view = (impl_->base ? impl_->base : impl_)->stands_for_view;
   if (const auto& tag = impl_of(*this).tag) {
     tag->term.defined() ? split::with_term(detached, tag->group, tag->term.detach())
                         : split::with_tag(detached, tag);
@@ -116,6 +123,9 @@ Tensor Tensor::flatten(std::int64_t start_dim, std::int64_t end_dim) const {
   }
   const Tag* tag = split::of(*this);
   if (tag == nullptr) return reshape(flat);
+  if (tag->of_positions())
+    return split::reshaped_positions(
+        *this, [&](const Tensor& x) { return x.flatten(first, last); }, &Tensor::reshape);
   if (split::whole_shape(*this).numel() == 0) return make_whole(*this).flatten(first, last);
   const std::int64_t merged = std::clamp(tag->dim, first, last) - first;
   return split::reshaped_into("flatten", *this, flat, tag->dim - merged, &Tensor::reshape);
@@ -126,18 +136,18 @@ Tensor Tensor::squeeze(const Dims& dims) const {
   for (const std::int64_t d : dims) listed.at(wrap_dim_of("squeeze", d, *this)) = true;
   const Shape whole = split::whole_shape(*this);
   const auto goes = [&](std::int64_t d) { return whole[d] == 1 && (dims.empty() || listed.at(d)); };
-  const auto squeezed = [&](const Tensor& x) {
-    Shape kept;
-    for (std::int64_t d = 0; d < dim(); ++d) {
-      if (!goes(d)) kept.push_back(x.size(d));
-    }
-    return reshaped("squeeze", x, kept);
-  };
-  if (!tagged(*this)) return squeezed(*this);
+  Shape kept;
+  Dims gone;
   Shape fates = whole;
-  for (std::int64_t d = dim() - 1, place = 0; d >= 0; --d)
-    fates[d] = goes(d) ? split::mixed : --place;
-  return split::moved("squeeze", *this, fates, squeezed);
+  for (std::int64_t d = dim() - 1; d >= 0; --d) {
+    goes(d) ? gone.push_back(d) : kept.insert(0, size(d));
+    fates[d] = goes(d) ? split::mixed : -kept.size();
+  }
+  if (!tagged(*this)) return reshaped("squeeze", *this, kept);
+  // A rank's part may have other dimensions of size 1, which must stay.
+  return split::moved("squeeze", *this, fates, [&](const Tensor& own) {
+    return gone.empty() ? own.transpose(0, 0) : own.squeeze(gone);
+  });
 }
 
 Tensor Tensor::unsqueeze(std::int64_t dim) const {
@@ -191,7 +201,7 @@ Tensor Tensor::permute(const Shape& dims) const {
 Tensor Tensor::expand(const Shape& shape) const {
   Shape resolved = shape;
   if (const Tag* tag = split::of(*this); tag != nullptr && dim() <= shape.size()) {
-    if (tag->cut.size() == 1) return make_whole(*this).expand(shape);
+    if (tag->cut.size() == 1) return whole_along(*this, tag->dim).expand(shape);
     std::int64_t& size = resolved[tag->dim - dim()];
     if (size == tag->cut.size()) size = -1;
     if (size != -1 && size != this->size(tag->dim))
@@ -215,13 +225,16 @@ Tensor Tensor::slice(std::int64_t dim, std::int64_t start, std::int64_t end,
                      std::int64_t step) const {
   dim = wrap_dim("slice", dim, this->dim());
   check(step > 0, "slice: the step must be positive, got {}", step);
+  const auto bound = [n = size(dim)](std::int64_t i) {
+    return std::clamp<std::int64_t>(i < 0 ? i + n : i, 0, n);
+  };
+  if (is_along_positions(*this, dim))
+    return step == 1 ? split::slice_positions(*this, bound(start), bound(end))
+                     : split::read_only_copy(*this).slice(dim, start, end, step);
   if (split::is_along(*this, dim)) return alternate_parts(*this, start, end, step);
   if (tagged(*this))
     return split::moved("slice", *this, split::kept(*this),
                         [&](const Tensor& own) { return own.slice(dim, start, end, step); });
-  const auto bound = [n = size(dim)](std::int64_t i) {
-    return std::clamp<std::int64_t>(i < 0 ? i + n : i, 0, n);
-  };
   const std::int64_t first = bound(start);
   const std::int64_t count = bound(end) > first ? (bound(end) - first - 1) / step + 1 : 0;
   return parts("slice", *this, 1, count == size(dim), [=](const Array& array, std::size_t) {
@@ -231,12 +244,14 @@ Tensor Tensor::slice(std::int64_t dim, std::int64_t start, std::int64_t end,
 
 Tensor Tensor::select(std::int64_t dim, std::int64_t index) const {
   dim = wrap_dim("select", dim, this->dim());
-  if (tagged(*this))
+  const bool of_positions = is_along_positions(*this, dim);
+  if (tagged(*this) && !of_positions)
     return split::moved("select", *this, split::without(*this, dim, split::indexed),
                         [&](const Tensor& own) { return own.select(dim, index); });
   check(index >= -size(dim) && index < size(dim), "select: index {} is out of range for size {}",
         index, size(dim));
   if (index < 0) index += size(dim);
+  if (of_positions) return split::read_only_copy(slice(dim, index, index + 1)).select(dim, 0);
   return parts("select", *this, 1, false,
                [=](const Array& array, std::size_t) { return array.select(dim, index); })[0];
 }
@@ -244,8 +259,9 @@ Tensor Tensor::select(std::int64_t dim, std::int64_t index) const {
 std::vector<Tensor> Tensor::split_with_sizes(const std::vector<std::int64_t>& sizes,
                                              std::int64_t dim) const {
   dim = wrap_dim("split", dim, this->dim());
-  if (split::is_along(*this, dim)) return split::strips("split", *this, sizes);
-  if (tagged(*this))
+  const bool of_positions = is_along_positions(*this, dim);
+  if (split::is_along(*this, dim) && !of_positions) return split::strips("split", *this, sizes);
+  if (tagged(*this) && !of_positions)
     return split::moved_apart("split", *this, split::kept(*this),
                               [&](const Tensor& own) { return own.split_with_sizes(sizes, dim); });
   std::vector<std::int64_t> starts{0};
@@ -256,6 +272,13 @@ std::vector<Tensor> Tensor::split_with_sizes(const std::vector<std::int64_t>& si
   }
   check(starts.back() == size(dim), "split: the sizes add up to {}, not {}", starts.back(),
         size(dim));
+  if (of_positions) {
+    std::vector<Tensor> slices;
+    slices.reserve(sizes.size());
+    for (std::size_t i = 0; i < sizes.size(); ++i)
+      slices.push_back(slice(dim, starts[i], starts[i + 1]));
+    return slices;
+  }
   return parts("split", *this, sizes.size(), true, [=](const Array& array, std::size_t i) {
     return array.narrow(dim, starts[i], starts[i + 1] - starts[i]);
   });
@@ -264,8 +287,8 @@ std::vector<Tensor> Tensor::split_with_sizes(const std::vector<std::int64_t>& si
 std::vector<Tensor> Tensor::split(std::int64_t size, std::int64_t dim) const {
   dim = wrap_dim("split", dim, this->dim());
   std::int64_t total = this->size(dim);
-  if (split::is_along(*this, dim)) {  // `size` is taken for that of the whole, if it can be
-    const Cut& cut = split::of(*this)->cut;
+  if (const Tag* tag = split::along(*this, dim); tag != nullptr && !tag->of_positions()) {
+    const Cut& cut = tag->cut;  // `size` is taken for that of the whole, if it can be
     if (cut.repeats() == 1 || size % (cut.size() / cut.repeats()) == 0) total = cut.size();
   }
   check(size > 0 || (size == 0 && total == 0), "split: the size must be positive, got {}", size);
@@ -278,14 +301,17 @@ std::vector<Tensor> Tensor::chunk(std::int64_t chunks, std::int64_t dim) const {
   check(chunks > 0, "chunk: the number of chunks must be positive, got {}", chunks);
   dim = wrap_dim("chunk", dim, this->dim());
   const std::int64_t total = split::whole_shape(*this)[dim];
-  if (split::is_along(*this, dim) && split::of(*this)->cut.repeats() % chunks != 0)
-    split::refuse("chunk", *this, "cut across the ranks' parts (use a layer for each piece)");
+  if (const Tag* tag = split::along(*this, dim);
+      tag != nullptr && !tag->of_positions() && tag->cut.repeats() % chunks != 0)
+    split::refuse("chunk", split::in_context(*this) ? split::untagged(*this) : *this,
+                  "cut across the ranks' parts (use a layer for each piece)");
   return total == 0 ? split_with_sizes(std::vector<std::int64_t>(chunks, 0), dim)
                     : split((total - 1) / chunks + 1, dim);
 }
 
 std::vector<Tensor> Tensor::unbind(std::int64_t dim) const {
   dim = wrap_dim("unbind", dim, this->dim());
+  if (is_along_positions(*this, dim)) return split::read_only_copy(*this).unbind(dim);
   if (tagged(*this))
     return split::moved_apart("unbind", *this, split::without(*this, dim, split::indexed),
                               [&](const Tensor& own) { return own.unbind(dim); });

@@ -1,6 +1,7 @@
 #include "shardgrad/autograd/split/cut.h"
 
 #include <algorithm>
+#include <map>
 
 namespace shardgrad::detail {
 
@@ -31,6 +32,15 @@ Cut Cut::evenly(std::int64_t length, int ranks, std::int64_t repeats) {
   return Cut(pieces, repeats);
 }
 
+Cut Cut::balanced(std::int64_t length, int ranks) {
+  const int count = 2 * ranks;
+  std::vector<Piece> pieces;
+  pieces.reserve(count);
+  for (int i = 0; i < count; ++i)
+    pieces.push_back({std::min(i, count - 1 - i), length / count + (i < length % count ? 1 : 0)});
+  return Cut(pieces);
+}
+
 Cut Cut::joined(const std::vector<Cut>& cuts) {
   std::vector<Piece> pieces;
   for (const Cut& cut : cuts) {
@@ -59,15 +69,31 @@ bool Cut::is_even(int ranks) const {
   return true;
 }
 
-std::vector<std::int64_t> Cut::places_of(int rank) const {
-  std::vector<std::int64_t> places;
+std::int64_t Cut::largest_part(int ranks) const {
+  std::int64_t largest = 0;
+  for (int rank = 0; rank < ranks; ++rank) largest = std::max(largest, size_on(rank));
+  return largest;
+}
+
+std::vector<Cut::Stretch> Cut::stretches() const {
+  std::vector<Stretch> all;
+  std::map<int, std::int64_t> owned;
   std::int64_t first = 0;
   for (std::int64_t repeat = 0; repeat < repeats_; ++repeat) {
-    for (const Piece& piece : pieces_) {
-      for (std::int64_t i = 0; piece.rank == rank && i < piece.length; ++i)
-        places.push_back(first + i);
-      first += piece.length;
+    for (const auto& [rank, length] : pieces_) {
+      all.push_back({rank, first, owned[rank], length});
+      first += length;
+      owned[rank] += length;
     }
+  }
+  return all;
+}
+
+std::vector<std::int64_t> Cut::places_of(int rank) const {
+  std::vector<std::int64_t> places;
+  for (const Stretch& stretch : stretches()) {
+    for (std::int64_t i = 0; stretch.rank == rank && i < stretch.length; ++i)
+      places.push_back(stretch.first + i);
   }
   return places;
 }
@@ -80,6 +106,16 @@ std::int64_t Cut::first_of(int rank) const {
   std::int64_t first = 0;
   for (const Piece& piece : pieces_) first += piece.rank < rank ? piece.length : 0;
   return first;
+}
+
+Cut Cut::sliced(std::int64_t first, std::int64_t end) const {
+  std::vector<Piece> pieces;
+  for (const Stretch& stretch : stretches()) {
+    const std::int64_t length =
+        std::min(end, stretch.first + stretch.length) - std::max(first, stretch.first);
+    if (length > 0) pieces.push_back({stretch.rank, length});
+  }
+  return Cut(pieces);
 }
 
 std::optional<Cut> Cut::scaled(std::int64_t times, std::int64_t over) const {

@@ -85,32 +85,50 @@ Shape without(const Tensor& x, std::int64_t dim, std::int64_t fate) {
 }
 
 Local::Local(std::string_view op, const std::vector<Input>& inputs, Sum sum) : sum_(sum) {
-  std::vector<bool> is_part;
+  const bool outer = std::ranges::any_of(inputs, in_context, &Input::tensor);
+  std::vector<std::int64_t> fates;  // of each input's split dimension, or `mixed` if it cannot stay
   Tensor deciding;
   for (const Input& input : inputs) {
-    const Tensor x = as_meant(input, inputs);
-    const Tag* tag = of(x);
-    const std::int64_t fate = tag != nullptr ? input.fates[tag->dim] : mixed;
-    if (fate == indexed) refuse(op, x, "pick positions of a split dimension");
+    const Tensor& x = parts_.emplace_back(outer ? input.tensor : as_meant(input, inputs));
+    const Tag* tag = in_context(x) == outer ? of(x) : nullptr;
+    std::int64_t& fate = fates.emplace_back(tag != nullptr ? input.fates[tag->dim] : mixed);
+    if (fate == mixed) continue;
+    if (fate == indexed && !tag->of_positions())
+      refuse(op, x, "pick positions of a split dimension");
     // A dimension of size 1 may be broadcast, and then every rank needs it.
-    const bool can_stay = fate != mixed && (tag->cut.size() != 1 || inputs.size() == 1);
-    if (can_stay && !tag_) {
+    if (fate == indexed || (tag->cut.size() == 1 && inputs.size() > 1)) {
+      fate = mixed;
+    } else if (!tag_ || (tag_->of_positions() && !tag->of_positions())) {
       deciding = x;
       tag_ = impl_of(x).tag;
       fate_ = fate;
     }
-    is_part.push_back(can_stay && fate == fate_ && tag->group == tag_->group &&
-                      tag->cut == tag_->cut);
-    parts_.push_back(untagged(is_part.back() ? x : make_whole(x)));
   }
-  for (std::size_t i = 0; tag_ && i < inputs.size(); ++i) {
-    if (is_part[i] || !parts_[i].defined()) continue;
-    const Shape& fates = inputs[i].fates;
-    const std::int64_t dim = std::ranges::find(fates, fate_) - fates.begin();
-    if (dim < fates.size()) check_beside(op, inputs[i].tensor, dim, deciding);
-    parts_[i] = dim < fates.size() ? part_beside(parts_[i], dim, *tag_, sum)
-                                   : enter(parts_[i], tag_->group, sum);
+  if (tag_ && tag_->of_positions()) sum_ = Sum::final;
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    Tensor& x = parts_[i];
+    if (!x.defined()) continue;
+    if (tag_ && fates[i] == fate_ && of(x)->cuts_like(*tag_)) {
+      x = untagged(x);
+      continue;
+    }
+    if (!outer) x = untagged(make_whole(x));
+    if (in_context(x)) x = whole_positions(x);
+    if (tag_) x = beside(op, {x, inputs[i].fates}, inputs[i].tensor, deciding);
   }
+}
+
+Tensor Local::beside(std::string_view op, const Input& whole, const Tensor& given,
+                     const Tensor& deciding) const {
+  const auto& [x, fates] = whole;
+  const std::int64_t dim = std::ranges::find(fates, fate_) - fates.begin();
+  if (tag_->of_positions()) {
+    const bool is_cut = dim < fates.size() && whole_shape(x)[dim] != 1;
+    return is_cut ? positions_part(op, x, dim, *tag_) : enter_positions(x, tag_->group);
+  }
+  if (dim == fates.size()) return enter(x, tag_->group, sum_);
+  check_beside(op, given, dim, deciding);
+  return part_beside(x, dim, *tag_, sum_);
 }
 
 Tensor Local::result(const Tensor& own) const {
@@ -118,6 +136,7 @@ Tensor Local::result(const Tensor& own) const {
   if (fate_ == summed) return add_terms(own, tag_->group, sum_);
   Tag tag = *tag_;
   tag.dim = own.dim() + fate_;
+  if (tag.of_positions()) return with_positions(own, tag);
   return with_tag(own, std::make_shared<Tag>(std::move(tag)));
 }
 
@@ -126,7 +145,15 @@ Tensor apply(std::string_view op, const std::vector<Input>& inputs, Terms terms,
   const Local local(op, inputs);
   std::vector<Tensor> parts;
   parts.reserve(inputs.size());
-  for (std::size_t i = 0; i < inputs.size(); ++i) parts.push_back(local[i]);
+  bool has_plain_input = false;
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    const Tensor& part = parts.emplace_back(local[i]);
+    if (part.defined() && !tagged(part) && inputs[i].tensor.numel() != 1) has_plain_input = true;
+  }
+  // Whether a term passed such an input would depend on its values, and so on the rank's positions.
+  for (Tensor& part : parts) {
+    if (has_plain_input && !is_split(part)) part = untagged(part);
+  }
   Tensor result = local.result(compute(parts));
   Group group;
   const std::vector<Tensor> own_terms = terms_of(inputs, terms, group);
@@ -167,8 +194,7 @@ Tensor elementwise(std::string_view op, const Operand& a, const Operand& b, cons
 Tensor normalised(std::string_view op, const std::vector<Tensor>& inputs, std::int64_t first,
                   const Compute& compute) {
   std::vector<Input> described{{inputs[0], kept_except(inputs[0], first, Shape::max_dims, mixed)}};
-  for (std::size_t i = 1; i < inputs.size(); ++i)
-    described.push_back({inputs[i], kept_except(inputs[i], 0, Shape::max_dims, mixed)});
+  for (std::size_t i = 1; i < inputs.size(); ++i) described.push_back(all_of(inputs[i]));
   const Tensor result = apply(op, described, Terms::dropped, compute);
   // The program goes on with the sizes of a part, so a gathered result is split again.
   return is_split(result) ? result : split_like(result, inputs[0]);

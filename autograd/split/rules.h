@@ -3,7 +3,7 @@
 #include <functional>
 
 #include "shardgrad/autograd/ops/products.h"
-#include "shardgrad/autograd/split/tag.h"
+#include "shardgrad/autograd/split/positions.h"
 
 // How ops compute on tensors with tags. An op says what becomes of each dimension of each input.
 // From that, one rule finds what a rank must compute and what must travel, and then runs the
@@ -16,7 +16,8 @@ namespace shardgrad::detail::split {
 inline constexpr std::int64_t summed = 0;
 /// The op mixes its positions in another way, so it is gathered first.
 inline constexpr std::int64_t mixed = 1;
-/// The program names positions in it, which could be those of the whole or of a rank's part.
+/// The program names places in it, which could be those of the whole or of a rank's part. A split
+/// sequence shows its whole length, so for that this is the same as `mixed`.
 inline constexpr std::int64_t indexed = 2;
 
 /// Every dimension stays where it is.
@@ -31,8 +32,12 @@ struct Input {
   Shape fates;
 };
 
-/// An op's inputs as this rank computes with them. The first that is split decides; those that are
-/// split otherwise are gathered, and whole ones are cut to fit it.
+/// An input of which every rank needs all.
+inline Input all_of(const Tensor& x) { return {x, kept_except(x, 0, Shape::max_dims, mixed)}; }
+
+/// An op's inputs as this rank computes with them. The first that is split decides, features before
+/// positions; those that are split otherwise are gathered, and whole ones are cut to fit it.
+/// If an input is split by context, only that split is dealt with, and the op must call itself.
 class Local {
  public:
   Local(std::string_view op, const std::vector<Input>& inputs, Sum sum = Sum::repeatable);
@@ -45,6 +50,10 @@ class Local {
   Tensor result(const Tensor& own) const;
 
  private:
+  /// An input that the deciding tag does not split, as this rank needs it beside one that it does.
+  Tensor beside(std::string_view op, const Input& whole, const Tensor& given,
+                const Tensor& deciding) const;
+
   std::vector<Tensor> parts_;
   std::shared_ptr<const Tag> tag_;
   std::int64_t fate_ = mixed;
@@ -64,7 +73,6 @@ using Compute = std::function<Tensor(const std::vector<Tensor>& own)>;
 Tensor apply(std::string_view op, const std::vector<Input>& inputs, Terms terms,
              const Compute& compute);
 
-using Unary = std::function<Tensor(const Tensor&)>;
 using Several = std::function<std::vector<Tensor>(const Tensor&)>;
 using Binary = std::function<Tensor(const Operand&, const Operand&)>;
 /// For views and copies.
@@ -80,6 +88,8 @@ Tensor normalised(std::string_view op, const std::vector<Tensor>& inputs, std::i
 
 // In products.cpp.
 
+/// How the sums over ranks around a product with this weight are to be taken.
+Sum sum_around(const Tensor& weight);
 Tensor matmul(const Tensor& a, const Tensor& b);
 Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias, Activation activation);
 /// The same, but gathered if the weight asks for whole products.
@@ -94,11 +104,15 @@ Tensor reshaped(const char* op, const Tensor& x, const Shape& shape, const Resha
 /// To this rank's `shape`, in which the split dimension is known to end up in `dim`.
 Tensor reshaped_into(const char* op, const Tensor& x, const Shape& shape, std::int64_t dim,
                      const Reshape& reshape);
+/// For split positions. `change` is the program's op, which would give the new shape without them.
+Tensor reshaped_positions(const Tensor& x, const Unary& change, const Reshape& reshape);
 /// Parts of `sizes` along the split dimension, each of which must hold whole repeats of the cut.
 std::vector<Tensor> strips(const char* op, const Tensor& x, const std::vector<std::int64_t>& sizes);
 
 // In vocabulary.cpp, for a split in rank order. No rank ever has the whole table or all the logits.
 
+/// Whether dimension `dim` of `x` is split in that way.
+bool is_vocabulary(const Tensor& x, std::int64_t dim);
 Tensor look_up(const Tensor& indices, const Tensor& table);
 /// One loss for each row of logits that are split along their last dimension.
 Tensor class_losses(const char* op, const Tensor& logits, const Tensor& targets, double smoothing);

@@ -15,6 +15,9 @@ namespace shardgrad::detail {
 /// A tensor is either split along one dimension, or has been combined from the ranks' terms, as a
 /// sum over a split dimension is. A tensor without a tag is whole.
 struct Tag {
+  /// Why a tensor is split. positions.h explains the last two.
+  enum class Kind : std::uint8_t { features, sequence, context };
+
   std::shared_ptr<ShardGroup> group;
 
   std::int64_t dim = -1;  // negative for a combined tensor
@@ -31,19 +34,39 @@ struct Tag {
   /// A gradient does not keep one, and hands over an equal share of its value instead.
   Tensor term;
 
-  bool splits_like(const Tag& other) const {
-    return group == other.group && dim == other.dim && cut == other.cut;
+  Kind kind = Kind::features;
+  /// For split positions: what `shape()` returns, and the tag that this rank's part has in turn.
+  Shape shown;
+  std::shared_ptr<const Tag> inner;
+  /// Set for a weight whose products are left split along this dimension, counted from the end.
+  std::optional<std::int64_t> products_split_along;
+
+  bool of_positions() const { return kind != Kind::features; }
+  bool cuts_like(const Tag& other) const {
+    return group == other.group && kind == other.kind && cut == other.cut;
   }
+  bool splits_like(const Tag& other) const { return dim == other.dim && cuts_like(other); }
 };
 
 namespace split {
 
 using Group = std::shared_ptr<ShardGroup>;
 
-/// Null unless `x` is split.
+/// Null unless `x` is split. Of two splits this is the outer one, which ops deal with first.
 const Tag* of(const Tensor& x);
 bool is_along(const Tensor& x, std::int64_t dim);
+/// The split along `dim`, be it the outer or the inner one; null if there is none.
+const Tag* along(const Tensor& x, std::int64_t dim);
+/// Null unless the outer split is one of positions.
+const Tag* positions_of(const Tensor& x);
+/// Null unless `tag`, or the one within it, splits features.
+const Tag* features_in(const Tag* tag);
+/// Whether context parallelism has split `x`.
+bool in_context(const Tensor& x);
+/// The tag of `x` without any term, for tensors that are split like it. Null if it is whole.
+std::shared_ptr<const Tag> splits_of(const Tensor& x);
 Shape whole_shape(const Tensor& x);
+Shape whole_shape(Shape part, const Tag* tag);
 /// Throws that `op` cannot do `what` with `x`, and says how to get on.
 [[noreturn]] void refuse(std::string_view op, const Tensor& x, std::string_view what);
 
@@ -51,22 +74,28 @@ Shape whole_shape(const Tensor& x);
 Tensor with_tag(Tensor x, std::shared_ptr<const Tag> tag);
 Tensor with_split(Tensor x, const Group& group, std::int64_t dim, const Cut& cut);
 Tensor with_term(const Tensor& x, const Group& group, Tensor term);
+/// Tells the port of `x` how that is split: `requires_grad_` may have made it after the tag.
+void mark_port(const Tensor& x);
 /// Gives `base` the split of its `view`, into which a rank's part has been written, if the view has
 /// all of that dimension. That is how a cache of keys comes to be split by heads.
 void share_split(const Tensor& view, TensorImpl& base);
-/// The same elements and history without the tag.
+/// The same elements and history without the tag. A tag within that one stays.
 Tensor untagged(const Tensor& x);
 
 /// Programs may complete the sums around `matmul(h, weight)` with collectives of their own, and the
 /// library must then not do so twice. Around a split layer they never do: there a sum is final.
 enum class Sum : std::uint8_t { repeatable, final };
 
+/// Whether all the ranks of `group` are among `members`.
+bool includes(const std::vector<int>& members, const ShardGroup& group);
 /// A whole `x` that each rank is about to use for its part, so backward sums the ranks' gradients.
 Tensor enter(const Tensor& x, const Group& group, Sum sum = Sum::repeatable);
 /// The sum of the ranks' terms. Each term's gradient is the sum's.
 Tensor add_terms(const Tensor& term, const Group& group, Sum sum = Sum::repeatable);
 /// The positions of dimension `dim` that this rank owns, without communication.
 Tensor own_places(const Tensor& whole, std::int64_t dim, const Tag& tag);
+/// The whole of which each rank has a `part`, which has no tag.
+Tensor gathered(const Tensor& part, const Tag& tag);
 /// A whole `x` as this rank needs it beside a tensor that `tag` splits along `dim`.
 Tensor part_beside(const Tensor& x, std::int64_t dim, const Tag& tag, Sum sum = Sum::repeatable);
 

@@ -14,14 +14,19 @@ std::int64_t span_of(const Shape& shape, std::int64_t first, std::int64_t end = 
   return Shape(shape.begin() + first, shape.begin() + std::min(end, shape.size())).numel();
 }
 
-/// The cut of dimension `dim` of `shape`, if the pieces of `x` can be pieces of that dimension.
-std::optional<Cut> cut_in(const Tensor& x, const Shape& shape, std::int64_t dim) {
-  const Tag& tag = *of(x);
-  const std::int64_t repeats = span_of(x.shape(), 0, tag.dim) * tag.cut.repeats();
+/// The cut of dimension `dim` of `shape`, if the pieces that `tag` cuts from a tensor of the shape
+/// `source` can be pieces of that dimension.
+std::optional<Cut> cut_in(const Shape& source, const Tag& tag, const Shape& shape,
+                          std::int64_t dim) {
+  const std::int64_t repeats = span_of(source, 0, tag.dim) * tag.cut.repeats();
   const std::int64_t outer = span_of(shape, 0, dim);
   if (outer == 0 || repeats % outer != 0) return std::nullopt;
   return tag.cut.repeated(repeats / outer)
-      .scaled(span_of(x.shape(), tag.dim + 1), span_of(shape, dim + 1));
+      .scaled(span_of(source, tag.dim + 1), span_of(shape, dim + 1));
+}
+
+std::optional<Cut> cut_in(const Tensor& x, const Shape& shape, std::int64_t dim) {
+  return cut_in(x.shape(), *of(x), shape, dim);
 }
 
 /// How many dimensions of size 1 come right before `dim`.
@@ -101,9 +106,38 @@ bool is_in_whole_sizes(const char* op, const Tensor& x, const Shape& shape, std:
   return from_whole && from_whole <= from_part.value_or(*from_whole);
 }
 
+/// What `change` makes of `x` where the positions are whole. It has a shape and a tag, and no
+/// memory.
+Tensor rehearsed(const Tensor& x, const Unary& change) {
+  const Tensor stand_in = wrap(Array::released(x.shape(), x.dtype(), x.device(), {}));
+  if (features_in(of(x)) != nullptr) with_tag(stand_in, of(x)->inner);
+  const Scoped plain(modes(), Modes{});
+  return change(stand_in);
+}
+
 }  // namespace
 
+Tensor reshaped_positions(const Tensor& x, const Unary& change, const Reshape& reshape) {
+  if (whole_shape(x).numel() == 0) return change(whole_positions(x));
+  const Tensor target = rehearsed(x, change);
+  for (std::int64_t dim = target.dim() - 1; dim >= 0; --dim) {
+    const std::optional<Cut> cut = cut_in(whole_shape(x), *of(x), whole_shape(target), dim);
+    if (!cut || is_along(target, dim)) continue;
+    Shape shape = target.shape();
+    shape[dim] = cut->size_on(of(x)->group->rank());
+    const Tensor own = is_split(target)
+                           ? with_tag(reshape(untagged(untagged(x)), shape), impl_of(target).tag)
+                           : reshape(untagged(x), shape);
+    return with_positions(own,
+                          {.group = of(x)->group, .dim = dim, .cut = *cut, .kind = of(x)->kind});
+  }
+  return change(read_only_copy(x));
+}
+
 Tensor reshaped(const char* op, const Tensor& x, const Shape& shape, const Reshape& reshape) {
+  if (positions_of(x) != nullptr)
+    return reshaped_positions(
+        x, [&](const Tensor& whole) { return reshape(whole, shape); }, reshape);
   if (!is_split(x) || whole_shape(x).numel() == 0)
     return reshaped_into(op, make_whole(x), shape, 0, reshape);
   const std::int64_t open = std::ranges::find(shape, -1) - shape.begin();

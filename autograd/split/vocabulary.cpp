@@ -1,3 +1,6 @@
+#include <cmath>
+#include <limits>
+
 #include "shardgrad/autograd/ops/creation.h"
 #include "shardgrad/autograd/ops/elementwise.h"
 #include "shardgrad/autograd/ops/indexing.h"
@@ -31,7 +34,25 @@ std::pair<Tensor, Tensor> locate(const char* op, const Tensor& ids, const Tag& t
   return {where(here, places, 0), here};
 }
 
+/// The logarithm of the sum of each row's exponentials. The kernel needs no copy of the rows for
+/// it.
+Tensor log_sums_of(const Array& rows) {
+  const std::int64_t count = rows.size(0);
+  const DType wide = compute_type(rows.dtype());
+  if (rows.size(1) == 0) return full({count}, -INFINITY, {.dtype = wide, .device = rows.device()});
+  const Array stats({count, 2}, wide, rows.device());
+  const Array any_class = kernels::zeros({count}, int64, rows.device());
+  kernels::launch(rows.device(), kernels::CrossEntropy{{rows, any_class, stats, -1, 0},
+                                                       Array({count}, wide, rows.device())});
+  const Tensor peaks = wrap(stats.select(1, 0));
+  return where(peaks == -INFINITY, peaks, peaks + wrap(stats.select(1, 1)));
+}
+
 }  // namespace
+
+bool is_vocabulary(const Tensor& x, std::int64_t dim) {
+  return is_along(x, dim) && !of(x)->of_positions() && of(x)->cut.in_rank_order();
+}
 
 Tensor look_up(const Tensor& indices, const Tensor& table) {
   const auto [places, here] = locate("embedding", untagged(make_whole(indices)), *of(table));
@@ -42,21 +63,45 @@ Tensor look_up(const Tensor& indices, const Tensor& table) {
 Tensor class_losses(const char* op, const Tensor& logits, const Tensor& targets, double smoothing) {
   const Tag& tag = *of(logits);
   const auto [places, here] = locate(op, targets, tag);
-  const Tensor wide = logits.to(compute_type(logits.dtype()));
-  const Tensor own = untagged(wide);
+  const Tensor own = untagged(logits);
+  const DType wide = compute_type(own.dtype());
+  const std::int64_t classes = tag.cut.size();
+  PureOp recorded("cross_entropy", {own});
+  const Array rows = as_rows(array_of(own));
   const Tensor of_target =
-      where(here, gather(never_empty(wide), -1, places.unsqueeze(-1)).squeeze(-1), 0);
+      where(here, gather(never_empty(logits), -1, places.unsqueeze(-1)).squeeze(-1).to(wide), 0);
+  const Array sums = kernels::zeros({rows.size(0), 1}, wide, rows.device());
+  if (smoothing > 0) kernels::sum_into(rows, {sums});
 
   // Three numbers for each target travel, whatever the number of classes.
   const int ranks = tag.group->size();
+  const Tensor numbers = stack({log_sums_of(rows), of_target.flatten(), wrap(sums.flat())});
   const Tensor all =
-      make_whole(with_split(stack({logsumexp(own, -1), of_target, sum(own, -1)}).unsqueeze(0),
-                            tag.group, 0, Cut::evenly(ranks, ranks)));
+      make_whole(with_split(numbers.unsqueeze(0), tag.group, 0, Cut::evenly(ranks, ranks)));
+  const Tensor log_sums = logsumexp(all.select(1, 0), 0);
   Tensor expected = (1 - smoothing) * sum(all.select(1, 1), 0);
   if (smoothing > 0)
-    expected =
-        expected + smoothing / static_cast<double>(tag.cut.size()) * sum(all.select(1, 2), 0);
-  return logsumexp(all.select(1, 0), 0) - expected;
+    expected = expected + smoothing / static_cast<double>(classes) * sum(all.select(1, 2), 0);
+
+  recorded.save({wrap(rows), targets.to(int64).flatten() - tag.cut.first_of(tag.group->rank()),
+                 stack({log_sums, zeros_like(log_sums)}, 1)});
+  const Tensor losses = log_sums - expected;
+  return recorded.finish(
+      wrap(array_of(losses).view(targets.shape())),
+      [classes, smoothing, shape = own.shape()](autograd::Backward& back) {
+        constexpr std::int64_t no_target = std::numeric_limits<std::int64_t>::min();
+        const Array& saved = array_of(back.saved(0));
+        const Array grad = reuse_or_allocate(saved);
+        if (grad.numel() > 0) {
+          kernels::launch(grad.device(), kernels::CrossEntropyBackward{
+                                             {saved, array_of(back.saved(1)),
+                                              array_of(back.saved(2)), no_target, smoothing},
+                                             kernels::contiguous(array_of(back.grad())),
+                                             grad,
+                                             classes});
+        }
+        back.add_grad(0, wrap(grad.view(shape)));
+      });
 }
 
 }  // namespace shardgrad::detail::split

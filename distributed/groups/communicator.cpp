@@ -254,6 +254,21 @@ void Communicator::sum_over_ranks(const Array& array) {
   kernels::copy(total, array.flat());
 }
 
+void Communicator::sum_parts_over_ranks(const Array& own, const Array& all) {
+  reduce_scatter(own, all, ReduceOp::sum, "split positions").wait();
+}
+
+// As one collective, a rank's send and its receive cannot wait for each other around the ring.
+std::function<void()> Communicator::pass_to_next(const Array& sent, const Array& received,
+                                                 std::string_view label) {
+  count(&CommStats::all_to_alls);
+  std::vector<Route> routes(size());
+  routes[(rank_ + 1) % size()].sent = {0, sent.nbytes()};
+  routes[(rank_ + size() - 1) % size()].received = {0, received.nbytes()};
+  Work work = submit({Collective::all_to_all, sent, label}, sent, received, std::move(routes));
+  return [work]() mutable { work.wait(); };
+}
+
 void Communicator::gather_from_ranks(const Array& all, const Array& own) {
   all_gather(all, own, "sharded state").wait();
 }

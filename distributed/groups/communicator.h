@@ -76,6 +76,9 @@ class Communicator final : public ShardGroup {
   dist::Work transfer(const Array& data, int from, int to, std::string_view label);
   void sum_over_ranks(const Array& array) override;
   void gather_from_ranks(const Array& all, const Array& own) override;
+  void sum_parts_over_ranks(const Array& own, const Array& all) override;
+  std::function<void()> pass_to_next(const Array& sent, const Array& received,
+                                     std::string_view label) override;
 
   std::shared_ptr<Communicator> split(int color, int key);
   /// The same ranks, for another thread to use. Its calls are not in this group's statistics.

@@ -13,6 +13,8 @@ using detail::Array;
 using detail::check;
 
 const Array& readable(const char* op, const Tensor& tensor) {
+  if (detail::split::positions_of(tensor) != nullptr)
+    detail::split::refuse(op, tensor, "take a tensor with split positions");
   check(tensor.is_contiguous(), "{}: needs a contiguous tensor, got shape {} with strides {}", op,
         tensor.shape(), tensor.strides());
   return detail::held_array(tensor);

@@ -37,18 +37,6 @@ std::vector<std::int64_t> agree_on_keys(const nn::NamedTensors& state,
   return shared.to_vector<std::int64_t>();
 }
 
-/// Lets modules such as BatchNorm take their statistics over all the ranks of `group`.
-void connect_cross_sample_modules(nn::Module& model, const dist::ProcessGroup& group) {
-  const std::vector<nn::CrossSampleModule*> modules = nn::cross_sample_modules(model);
-  if (modules.empty() || group.size() == 1) return;
-  // In a group of their own, these small sums do not queue behind gradients, whose collectives may
-  // also start at different points of backward on different ranks.
-  const auto all_reduce = [own = group.split(0)](const Tensor& tensor, const std::string& label) {
-    own.all_reduce_async(tensor, dist::ReduceOp::sum, label).wait();
-  };
-  for (nn::CrossSampleModule* module : modules) module->connect(all_reduce);
-}
-
 }  // namespace
 
 nn::NamedTensors held_here(nn::NamedTensors tensors) {
@@ -83,6 +71,19 @@ void make_replicas_equal(const char* wrapper, const nn::Module& model,
   }
 }
 
+void connect_cross_sample_modules(nn::Module& model, const dist::ProcessGroup& group) {
+  const std::vector<nn::CrossSampleModule*> modules = nn::cross_sample_modules(model);
+  nn::CrossSampleModule::AllReduce all_reduce;
+  if (!modules.empty() && group.size() > 1) {
+    // In a group of their own, these small sums do not queue behind gradients, whose collectives
+    // may also start at different points of backward on different ranks.
+    all_reduce = [own = group.split(0)](const Tensor& tensor, const std::string& label) {
+      own.all_reduce_async(tensor, dist::ReduceOp::sum, label).wait();
+    };
+  }
+  for (nn::CrossSampleModule* module : modules) module->connect(all_reduce);
+}
+
 void note_copies(const Tensor& parameter, const dist::ProcessGroup& group) {
   impl_of(parameter).copies.push_back(Communicator::of(group));
 }
@@ -91,7 +92,9 @@ std::function<void()> prepare_for_averaging(const char* wrapper,
                                             const std::shared_ptr<nn::Module>& model,
                                             const dist::ProcessGroup& group) {
   make_replicas_equal(wrapper, *model, group);
-  connect_cross_sample_modules(*model, group);
+  if (group.size() > 1) connect_cross_sample_modules(*model, group);
+  for (const auto& [name, parameter] : held_here(model->named_parameters()))
+    leaf_of(wrapper, parameter).averaged_over = Communicator::of(group);
   auto check_parameters = [wrapper, weak = std::weak_ptr(model)] {
     if (const auto alive = weak.lock())
       refuse_new_parameters(wrapper, *alive, sharding::is_taken_over);

@@ -22,6 +22,9 @@ nn::NamedTensors held_here(nn::NamedTensors tensors);
 void make_replicas_equal(const char* wrapper, const nn::Module& model,
                          const dist::ProcessGroup& group);
 
+/// Lets modules such as BatchNorm take their statistics over the ranks of `group`, and no others.
+void connect_cross_sample_modules(nn::Module& model, const dist::ProcessGroup& group);
+
 /// Notes that the group's ranks hold the same part of the parameter, so that an optimizer can share
 /// out its work among them.
 void note_copies(const Tensor& parameter, const dist::ProcessGroup& group);

@@ -103,9 +103,9 @@ void cross_entropy_backward_rows(const CrossEntropyBackward& kernel, std::int64_
       const T grad = kernel.grad.data<T>()[row];
       const T peak = stats[2 * row];
       const T scale = grad * std::exp(-stats[2 * row + 1]);
-      const T even_share = grad * smoothing / n;
+      const T even_share = grad * smoothing / std::max(n, kernel.all_classes);
       simd_for<T>(n, [=](std::int64_t i) { out[i] = scale * math::exp(x[i] - peak) - even_share; });
-      out[targets[row]] -= grad * (1 - smoothing);
+      if (targets[row] >= 0 && targets[row] < n) out[targets[row]] -= grad * (1 - smoothing);
     }
     outputs.commit(row);
   }

@@ -142,10 +142,10 @@ __global__ void __launch_bounds__(row_block_size)
 template <class T>
 __global__ void __launch_bounds__(row_block_size)
     cross_entropy_backward(const Rows logits, const Labels<T> labels, const T* grads,
-                           const Elements out) {
+                           const Elements out, std::int64_t all_classes) {
   for (std::int64_t row = blockIdx.x; row < logits.count; row += gridDim.x) {
     const std::int64_t target = labels.targets[row];
-    if (!labels.counts(target, logits.n)) {
+    if (all_classes == 0 && !labels.counts(target, logits.n)) {
       logits.for_each_pack<T>(row, [&]<int Width>(std::int64_t index, Pack<T, Width>) {
         store(out, index, Pack<T, Width>{});
       });
@@ -154,7 +154,7 @@ __global__ void __launch_bounds__(row_block_size)
     const T grad = grads[row];
     const T peak = labels.stats[2 * row];
     const T scale = grad * std::exp(-labels.stats[2 * row + 1]);
-    const T even_share = grad * labels.smoothing / logits.n;
+    const T even_share = grad * labels.smoothing / (all_classes > 0 ? all_classes : logits.n);
     const T target_share = grad * (1 - labels.smoothing);
     const std::int64_t chosen = row * logits.pitch + target;
     logits.for_each_pack<T>(row, [&]<int Width>(std::int64_t index, Pack<T, Width> x) {
@@ -201,7 +201,7 @@ void run(Gpu& gpu, const CrossEntropyBackward& kernel) {
   const Rows logits(kernel.problem.logits, kernel.logits_grad);
   with_real(logits.elements.dtype, [&]<class T>() {
     enqueue(gpu, cross_entropy_backward<T>, logits.grid(gpu), logits, Labels<T>(kernel.problem),
-            kernel.grad.data<T>(), elements_of(kernel.logits_grad));
+            kernel.grad.data<T>(), elements_of(kernel.logits_grad), kernel.all_classes);
   });
 }
 

@@ -12,6 +12,9 @@ namespace {
 /// For each input, the dimension along which it is split, or -1.
 using Splits = std::vector<std::int64_t>;
 
+/// Splits a tensor along one dimension, and perhaps along another too.
+using Splitter = std::function<Tensor(const Tensor& x, std::int64_t dim)>;
+
 /// `x`, split along `dim` into nearly equal parts, of which some may be empty.
 Tensor split_along(const Tensor& x, std::int64_t dim, const dist::ProcessGroup& world) {
   const auto table = nn::make<nn::Embedding>(x.size(dim), 1);
@@ -39,13 +42,13 @@ std::vector<Splits> splits_of(const std::vector<Tensor>& inputs) {
 }
 
 /// The whole outputs, and then the inputs' gradients.
-std::vector<Tensor> run(const Case& test, const Splits& splits, const dist::ProcessGroup& world) {
+std::vector<Tensor> run(const Case& test, const Splits& splits, const Splitter& split) {
   const Variant& wide = variants()[0];
   const std::vector<Tensor> leaves = make_inputs(test, wide);
   std::vector<Tensor> inputs = leaves;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     leaves[i].requires_grad_(is_differentiated(test.inputs[i], wide));
-    if (splits[i] >= 0) inputs[i] = split_along(leaves[i], splits[i], world);
+    if (splits[i] >= 0) inputs[i] = split(leaves[i], splits[i]);
   }
   std::vector<Tensor> results;
   for (const Tensor& output : test.expression(inputs)) {
@@ -60,17 +63,17 @@ std::vector<Tensor> run(const Case& test, const Splits& splits, const dist::Proc
   return results;
 }
 
-void check_case(const Row& row, const Case& test, const dist::ProcessGroup& world) {
+void check_case(const Row& row, const Case& test, const Splitter& split) {
   std::vector<Tensor> expected;
   try {
-    expected = run(test, Splits(test.inputs.size(), -1), world);
+    expected = run(test, Splits(test.inputs.size(), -1), split);
   } catch (const Error&) {
     return;  // the op does not take these inputs in float64
   }
   for (const Splits& splits : splits_of(make_inputs(test, {}))) {
     SCOPED_TRACE(test.expression.text + " split along " + ::testing::PrintToString(splits));
     try {
-      const std::vector<Tensor> actual = run(test, splits, world);
+      const std::vector<Tensor> actual = run(test, splits, split);
       ASSERT_EQ(actual.size(), expected.size());
       for (std::size_t i = 0; i < actual.size(); ++i) {
         EXPECT_EQ(actual[i].dtype(), expected[i].dtype());
@@ -87,23 +90,46 @@ void check_case(const Row& row, const Case& test, const dist::ProcessGroup& worl
   }
 }
 
-class SplitOps : public ::testing::TestWithParam<int> {};
-
-TEST_P(SplitOps, GiveTheWholeResultOrRefuseByName) {
+void check_table(int ranks, const std::function<Splitter(const dist::ProcessGroup&)>& make) {
   dist::spawn(
-      [](dist::ProcessGroup& world) {
+      [&](dist::ProcessGroup& world) {
+        const Splitter split = make(world);
         for (const Row& row : op_table()) {
           for (const Case& test : row.cases) {
             // `shape()` is that of a rank's part, so such an expression means something else.
             const bool takes_shape = test.expression.text.find("shape()") != std::string::npos;
-            if (test.expression.error.empty() && !takes_shape) check_case(row, test, world);
+            if (test.expression.error.empty() && !takes_shape) check_case(row, test, split);
           }
         }
       },
-      {.ranks = GetParam(), .threads = 1, .timeout_seconds = 60});
+      {.ranks = ranks, .threads = 1, .timeout_seconds = 60});
+}
+
+class SplitOps : public ::testing::TestWithParam<int> {};
+
+TEST_P(SplitOps, GiveTheWholeResultOrRefuseByName) {
+  check_table(GetParam(), [](const dist::ProcessGroup& world) {
+    return [=](const Tensor& x, std::int64_t dim) { return split_along(x, dim, world); };
+  });
 }
 
 INSTANTIATE_TEST_SUITE_P(Ranks, SplitOps, ::testing::Values(2, 3));
+
+TEST(SplitPositions, GiveTheWholeResult) {
+  check_table(2, [](const dist::ProcessGroup& world) {
+    return [=](const Tensor& x, std::int64_t dim) { return dist::split_context(x, world, dim); };
+  });
+}
+
+TEST(SplitPositions, GiveTheWholeResultAroundAnotherSplit) {
+  check_table(4, [](const dist::ProcessGroup& world) {
+    return [mesh = dist::Mesh(world, {{"cp", 2}, {"tp", 2}})](const Tensor& x, std::int64_t dim) {
+      if (dim + 1 < x.dim())
+        return dist::split_context(split_along(x, dim + 1, mesh["tp"]), mesh["cp"], dim);
+      return dist::split_sequence(dist::split_context(x, mesh["cp"], dim), mesh["tp"], dim);
+    };
+  });
+}
 
 }  // namespace
 }  // namespace op_tests

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "shardgrad/autograd/split/tag.h"
+#include "shardgrad/autograd/split/positions.h"
 #include "shardgrad/core/random.h"
 #include "shardgrad/distributed/data/share.h"
 #include "shardgrad/distributed/groups/communicator.h"
@@ -90,6 +90,45 @@ void apply(const Division& division, const ProcessGroup& group) {
                                             division.style == TensorSplit::vocabulary}));
 }
 
+/// What is not split must meet the same dropout on all ranks, so all draw as the first does.
+void draw_alike(const ProcessGroup& group) {
+  struct Shared {
+    Generator::Counters counters;
+    int rank;
+  };
+  Generator& generator = Generator::current();
+  const Tensor bytes = wrap(kernels::zeros({std::int64_t{sizeof(Shared)}}, uint8, cpu));
+  auto* shared = reinterpret_cast<Shared*>(array_of(bytes).bytes().data());
+  shared->counters = generator.counters;
+  shared->rank = generator.drawing_rank.value_or(Communicator::of(group)->members()[0]);
+  group.broadcast_async(bytes, 0, "the random state").wait();
+  generator.counters = shared->counters;
+  generator.drawing_rank = shared->rank;
+}
+
+/// Has the outputs of the plan's modules split by position from now on.
+void split_outputs(const char* caller, nn::Module& model, const ProcessGroup& group,
+                   const SequencePlan& plan, Tag::Kind kind) {
+  check(plan.dim < 0 && plan.dim >= -Shape::max_dims,
+        "{}: the plan counts the dimension of the positions from the end, got {}", caller,
+        plan.dim);
+  std::vector<nn::Module*> modules;
+  for (const std::string& pattern : plan.after) {
+    const std::size_t before = modules.size();
+    model.apply([&](nn::Module& module) {
+      if (matches(pattern, module.path())) modules.push_back(&module);
+    });
+    check(modules.size() > before, "{}: no module has the path '{}'", caller, pattern);
+  }
+  if (group.size() == 1) return;
+  for (nn::Module* module : modules) {
+    module->register_forward_hook(
+        [ranks = Communicator::of(group), kind, dim = plan.dim](std::vector<Tensor>& outputs) {
+          for (Tensor& output : outputs) output = split::split_positions(output, kind, ranks, dim);
+        });
+  }
+}
+
 }  // namespace
 
 void parallelize(nn::Module& model, const ProcessGroup& group, const TensorPlan& plan) {
@@ -123,14 +162,40 @@ void parallelize(nn::Module& model, const ProcessGroup& group, const TensorPlan&
   for (const Tensor& parameter : model.parameters()) {
     if (!is_split(parameter)) note_copies(parameter, group);
   }
-  // What is not split must meet the same dropout on all ranks.
-  const int first = Communicator::of(group)->members()[0];
-  const Tensor counters = wrap(Array({std::int64_t{sizeof(Generator::Counters)}}, uint8, cpu));
-  auto* shared = reinterpret_cast<Generator::Counters*>(array_of(counters).bytes().data());
-  *shared = Generator::current().counters;
-  group.broadcast_async(counters, 0, "the random state").wait();
-  Generator::current().counters = *shared;
-  Generator::current().drawing_rank = first;
+  Generator::current().drawing_rank.reset();
+  draw_alike(group);
+}
+
+void split_sequence(nn::Module& model, const ProcessGroup& group, const SequencePlan& plan) {
+  split_outputs("split_sequence", model, group, plan, Tag::Kind::sequence);
+  bool is_parallel = group.size() == 1;
+  for (const Tensor& weight : model.parameters()) {
+    const Tag* tag = split::of(weight);
+    if (tag == nullptr || tag->group != Communicator::of(group)) continue;
+    is_parallel = true;
+    if (tag->dim != 1) continue;
+    auto marked = std::make_shared<Tag>(*tag);
+    marked->products_split_along = plan.dim;
+    split::with_tag(weight, std::move(marked));
+  }
+  check(is_parallel, "split_sequence: parallelize has split no layer over this group");
+}
+
+void split_context(nn::Module& model, const ProcessGroup& group, const SequencePlan& plan) {
+  split_outputs("split_context", model, group, plan, Tag::Kind::context);
+  if (group.size() == 1) return;
+  make_replicas_equal("split_context", model, group);
+  draw_alike(group);
+}
+
+Tensor split_sequence(const Tensor& x, const ProcessGroup& group, std::int64_t dim) {
+  return split::split_positions(x, Tag::Kind::sequence, Communicator::of(group),
+                                wrap_dim("split_sequence", dim, x.dim()) - x.dim());
+}
+
+Tensor split_context(const Tensor& x, const ProcessGroup& group, std::int64_t dim) {
+  return split::split_positions(x, Tag::Kind::context, Communicator::of(group),
+                                wrap_dim("split_context", dim, x.dim()) - x.dim());
 }
 
 }  // namespace shardgrad::dist
