@@ -35,11 +35,15 @@ void WithAdamGroups::update_adam_group(const ParamGroup& group, const Tensor& sk
                               settings.at("eps"), settings.at("weight_decay"), decoupled_,
                               kernels::move_to(optional_array(skip), device)});
     slots.clear();
+    for (const auto& [parameter, value, rounded] : std::exchange(updates, {})) {
+      end_update(parameter, value);
+      if (rounded.defined()) kernels::keep_rounded(array_of(value), rounded);
+    }
   };
   for (const Tensor& parameter : group.params) {
-    const Tensor grad = parameter.grad();
+    const Tensor grad = gradient_of(parameter);
     if (!grad.defined()) continue;
-    if (!slots.empty() && slots[0].value.device() != parameter.device()) flush();
+    if (!slots.empty() && slots[0].value.device() != grad.device()) flush();
     State& state = state_of(parameter);
     if (skip.defined() && !state.skipped.defined())
       state.skipped = wrap(kernels::zeros({}, int64, parameter.device()));
@@ -49,12 +53,9 @@ void WithAdamGroups::update_adam_group(const ParamGroup& group, const Tensor& sk
     slots.push_back({array_of(value), array_of(grad), array_of(state.slots[0]),
                      array_of(state.slots[1]), ++state.step, optional_array(state.skipped),
                      rounded});
+    if (is_offloaded()) flush();  // so that these values go to the card during the next update
   }
   flush();
-  for (const auto& [parameter, value, rounded] : updates) {
-    end_update(parameter, value);
-    if (rounded.defined()) kernels::keep_rounded(array_of(value), rounded);
-  }
 }
 
 }  // namespace shardgrad::detail
@@ -71,7 +72,8 @@ void Adam::add_param_group(std::vector<Tensor> params, const AdamOptions& option
 }
 
 void Adam::step_unless(const Tensor& skip) {
-  skip.device().type == DeviceType::cpu ? Optimizer::step_unless(skip) : update(skip);
+  skip.device().type == DeviceType::cpu || is_offloaded() ? Optimizer::step_unless(skip)
+                                                          : update(skip);
 }
 
 void Adam::update(const Tensor& skip) {

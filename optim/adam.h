@@ -29,6 +29,7 @@ class WithAdamGroups : public optim::Optimizer {
   WithAdamGroups(std::vector<std::string> slots, bool decoupled)
       : Optimizer(std::move(slots)), decoupled_(decoupled) {}
 
+  bool can_offload() const override { return true; }
   bool decoupled() const { return decoupled_; }
   void add_adam_group(std::vector<Tensor> params, const optim::AdamOptions& options);
   void update_adam_group(const ParamGroup& group, const Tensor& skip);

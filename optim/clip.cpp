@@ -8,6 +8,7 @@
 #include "shardgrad/kernels/same_bits.h"
 #include "shardgrad/kernels/square_bins.h"
 #include "shardgrad/optim/gradients.h"
+#include "shardgrad/optim/offload.h"
 
 namespace shardgrad {
 namespace {
@@ -57,6 +58,9 @@ Tensor norm_from_bins(const std::vector<Part>& parts) {
 
 void detail::scale_gradients(const std::vector<Tensor>& parameters, const Tensor& factor) {
   const TraceScope span("scale gradients", "optimizer");
+  for (const Tensor& parameter : parameters) {
+    if (const auto copies = Offload::of(parameter)) copies->note_scaling(parameter, factor);
+  }
   for (const Part& part : parts_of(parameters)) {
     kernels::launch(part.device, kernels::Scale{part.grads, array_of(factor.to(part.device))});
     for (const Array& grad : part.grads) grad.storage().bump_version();

@@ -91,7 +91,7 @@ void Muon::update_matrices(const ParamGroup& group, const MuonOptions& fixed) {
   const double momentum = settings.at("momentum");
   // A rank whose part has no gradient, while another's has, counts that as zeros.
   const auto blend = [&](const Tensor& average, const Tensor& parameter) {
-    const Tensor grad = parameter.grad();
+    const Tensor grad = gradient_of(parameter);
     return grad.defined() ? average.mul_(momentum).add_(grad, 1 - momentum)
                           : average.mul_(momentum);
   };
@@ -103,7 +103,8 @@ void Muon::update_matrices(const ParamGroup& group, const MuonOptions& fixed) {
   const auto direction = [&](const Tensor& parameter) {
     const Tensor& average = state_of(parameter).slots[0];
     const Tensor own = settings.at("nesterov") != 0 ? blend(average.clone(), parameter) : average;
-    return fixed.bf16 ? own.to(bfloat16) : own;
+    // The momentum may be on the host, which would be slow at the products that follow.
+    return (fixed.bf16 ? own.to(bfloat16) : own).to(parameter.device());
   };
   const auto transform = [&](const Tensor& whole) {
     return orthogonalise(whole, fixed.ns_coefficients, settings.at("ns_steps"), settings.at("eps"));
@@ -111,7 +112,8 @@ void Muon::update_matrices(const ParamGroup& group, const MuonOptions& fixed) {
   const auto update = [&](const Tensor& parameter, const Tensor& orthogonal) {
     const Tensor value = begin_update(parameter);
     value.mul_(1 - lr * settings.at("weight_decay"));
-    value.add_(orthogonal, -lr * rate_factor(fixed.adjust_lr, parameter.full_shape()));
+    value.add_(orthogonal.to(value.device()),
+               -lr * rate_factor(fixed.adjust_lr, parameter.full_shape()));
     end_update(parameter, value);
   };
   detail::transform_whole_matrices(group.params, {prepare, direction, transform, update});

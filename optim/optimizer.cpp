@@ -8,6 +8,8 @@
 #include "shardgrad/autograd/ops/elementwise.h"
 #include "shardgrad/autograd/sharding.h"
 #include "shardgrad/core/half.h"
+#include "shardgrad/nn/module.h"
+#include "shardgrad/optim/offload.h"
 #include "shardgrad/optim/state_reader.h"
 
 namespace shardgrad::optim {
@@ -45,6 +47,7 @@ void Optimizer::add_group(ParamGroup group) {
     check(seen.insert(identity(parameter)).second,
           "optimizer: a parameter of shape {} is listed twice", parameter.shape());
   }
+  if (offload_) offload_->add(group.params);
   groups_.push_back(std::move(group));
 }
 
@@ -76,10 +79,48 @@ void Optimizer::zero_grad() const {
   for (const Tensor& parameter : parameters()) parameter.set_grad({});
 }
 
+void Optimizer::offload(const nn::Module* model) {
+  check(can_offload(),
+        "--offload: this optimizer does not say that it can update on the host; use Adam, AdamW, "
+        "SGD or Muon, or override can_offload");
+  if (offload_) return;
+  const auto copies =
+      std::make_shared<detail::Offload>(model != nullptr ? model->call_settings() : nullptr);
+  copies->add(parameters());
+  offload_ = copies;
+
+  const auto move_to_host = [](Tensor& tensor) {
+    if (!tensor.defined() || tensor.device().type == DeviceType::cpu) return;
+    tensor = tensor.to(cpu);
+    sharding::count_as(tensor, MemoryKind::optimizer);
+  };
+  for (auto& [parameter, master] : masters_) move_to_host(master);
+  for (auto& [parameter, state] : states_) {
+    std::ranges::for_each(state.slots, move_to_host);
+    move_to_host(state.skipped);
+  }
+}
+
+bool Optimizer::is_on_host(const Tensor& parameter) const {
+  return offload_ && offload_->has(parameter);
+}
+
+Tensor Optimizer::gradient_of(const Tensor& parameter) {
+  return is_on_host(parameter) ? offload_->gradient(parameter) : parameter.grad();
+}
+
+Tensor Optimizer::fresh_slot(const Tensor& parameter, DType dtype) const {
+  Tensor slot = zeros(parameter.local().shape(),
+                      {.dtype = dtype, .device = is_on_host(parameter) ? cpu : parameter.device()});
+  sharding::count_as(slot, MemoryKind::optimizer);
+  return slot;
+}
+
 Optimizer::State Optimizer::fresh_state(const Tensor& parameter) const {
   State state;
   state.slots.resize(slot_names(parameter).size());
-  for (Tensor& slot : state.slots) slot = state_like(parameter).local();
+  for (Tensor& slot : state.slots)
+    slot = fresh_slot(parameter, detail::compute_type(parameter.local().dtype()));
   return state;
 }
 
@@ -90,7 +131,8 @@ Optimizer::State& Optimizer::state_of(const Tensor& parameter) {
   const Tensor local = parameter.local();
   for (const Tensor& slot : found->second.slots) {
     check(
-        slot.shape() == local.shape() && slot.device() == local.device() &&
+        slot.shape() == local.shape() &&
+            slot.device() == (is_on_host(parameter) ? cpu : local.device()) &&
             slot.dtype() == detail::compute_type(local.dtype()),
         "optimizer: a parameter of shape {} was sharded, moved or converted after it got its state",
         parameter.shape());
@@ -103,7 +145,7 @@ void Optimizer::step_unless(const Tensor& skip) {
 }
 
 Tensor Optimizer::begin_update(const Tensor& parameter) {
-  const Tensor local = parameter.local();
+  const Tensor local = is_on_host(parameter) ? offload_->value(parameter) : parameter.local();
   if (!needs_master(parameter)) return local.contiguous();
   Tensor& master = masters_[identity(parameter)];
   // Where the copy no longer rounds to the parameter, someone else has written to that.
@@ -114,7 +156,8 @@ Tensor Optimizer::begin_update(const Tensor& parameter) {
 }
 
 void Optimizer::end_update(const Tensor& parameter, const Tensor& updated) {
-  sharding::set_local(parameter, updated);
+  const auto copies = updated.device() == cpu ? detail::Offload::of(parameter) : nullptr;
+  copies ? copies->store(parameter, updated) : sharding::set_local(parameter, updated);
 }
 
 StateDict Optimizer::sharded_state_dict() const {
@@ -161,7 +204,7 @@ void Optimizer::load_state_dict(const StateDict& state) {
       sharding::assign(sharding::placed_like(all[index], local), whole);
     };
     if (state.contains(state_key(index, "master"))) {
-      const Tensor master = state_like(all[index], float32).local();
+      const Tensor master = fresh_slot(all[index], float32);
       load("master", master);
       if (needs_master(all[index])) masters[identity(all[index])] = master;
     }

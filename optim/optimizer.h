@@ -2,11 +2,19 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <string>
 #include <vector>
 
 #include "shardgrad/autograd/serialize.h"
 #include "shardgrad/autograd/tensor.h"
+
+namespace shardgrad::detail {
+class Offload;
+}
+namespace shardgrad::nn {
+class Module;
+}
 
 namespace shardgrad::optim {
 
@@ -28,6 +36,10 @@ class Optimizer {
   virtual void step() = 0;
   /// Drops the gradients, which is cheaper than zeroing them.
   void zero_grad() const;
+
+  /// From now on the state of parameters that are on a card lives on the host, and they are updated
+  /// there. Given their `model`, it fetches no gradients that `no_sync` is still accumulating.
+  void offload(const nn::Module* model = nullptr);
 
   std::size_t group_count() const { return groups_.size(); }
   ParamGroup& param_group(std::size_t index = 0);
@@ -63,9 +75,19 @@ class Optimizer {
   Tensor begin_update(const Tensor& parameter);
   static void end_update(const Tensor& parameter, const Tensor& updated);
 
+  /// A subclass may say so if it computes only on what `gradient_of`, `state_of` and `begin_update`
+  /// return, which after `offload` are on the host.
+  virtual bool can_offload() const { return false; }
+  bool is_offloaded() const { return offload_ != nullptr; }
+  /// `parameter.grad()`, or its copy on the host.
+  Tensor gradient_of(const Tensor& parameter);
+
  private:
   friend class GradScaler;
   const std::vector<std::string>& slot_names(const Tensor& parameter) const;
+  bool is_on_host(const Tensor& parameter) const;
+  /// Zeros for this rank's part of the parameter, where its state belongs.
+  Tensor fresh_slot(const Tensor& parameter, DType dtype) const;
   State fresh_state(const Tensor& parameter) const;
 
   std::vector<std::string> default_slots_;
@@ -73,6 +95,7 @@ class Optimizer {
   std::map<std::size_t, std::vector<std::string>> other_slots_;  // by group
   std::map<const void*, State> states_;
   std::map<const void*, Tensor> masters_;
+  std::shared_ptr<detail::Offload> offload_;
 };
 
 }  // namespace shardgrad::optim

@@ -24,7 +24,8 @@ void SGD::add_param_group(std::vector<Tensor> params, const SGDOptions& options)
 }
 
 void SGD::step_unless(const Tensor& skip) {
-  skip.device().type == DeviceType::cpu ? Optimizer::step_unless(skip) : update(skip);
+  skip.device().type == DeviceType::cpu || is_offloaded() ? Optimizer::step_unless(skip)
+                                                          : update(skip);
 }
 
 void SGD::update(const Tensor& skip) {
@@ -34,7 +35,7 @@ void SGD::update(const Tensor& skip) {
     const double momentum = settings.at("momentum");
     const double weight_decay = settings.at("weight_decay");
     for (const Tensor& parameter : params) {
-      Tensor direction = parameter.grad();
+      Tensor direction = gradient_of(parameter);
       if (!direction.defined()) continue;
       const Tensor skipping = skip.defined() ? skip.to(parameter.device()) : skip;
       const auto unless_skipped = [&](const Tensor& change, const Operand& otherwise) {

@@ -22,6 +22,7 @@ class SGD : public Optimizer {
   void step() override { update({}); }
 
  private:
+  bool can_offload() const override { return true; }
   void step_unless(const Tensor& skip) override;
   void update(const Tensor& skip);
 };

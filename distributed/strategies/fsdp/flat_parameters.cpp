@@ -8,6 +8,7 @@
 #include "shardgrad/distributed/groups/communicator.h"
 #include "shardgrad/distributed/strategies/replicas.h"
 #include "shardgrad/kernels/square_bins.h"
+#include "shardgrad/optim/offload.h"
 
 namespace shardgrad::detail {
 namespace {
@@ -220,6 +221,13 @@ void FlatParameters::start_sync() {
   // What was averaged before is the same on all copies, so it can be averaged again.
   syncing_ = ordered_ ? copies_->all_gather(grad_shard_, own_total(), name_)
                       : copies_->all_reduce(grad_shard_, dist::ReduceOp::avg, name_);
+}
+
+void FlatParameters::start_downloads() {
+  if (copies_) return;  // the gradients have yet to be averaged between the copies
+  for (const Member& member : members_) {
+    if (const auto offload = Offload::of(member.tensor)) offload->start_download(member.tensor);
+  }
 }
 
 void FlatParameters::report_usage(std::vector<bool>& reached) const {

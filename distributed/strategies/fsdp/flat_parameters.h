@@ -53,6 +53,8 @@ class FlatParameters {
   /// In an exact run each copy has summed a part of the shard, and they exchange those.
   void start_sync();
   void finish_sync() { syncing_.wait(); }
+  /// Lets an optimizer on the host fetch the reduced gradients while backward goes on.
+  void start_downloads();
   /// Appends whether backward reached each parameter on this rank.
   void report_usage(std::vector<bool>& reached) const;
   /// Appends to `used` the parameters that backward reached on any rank, and takes back the zero

@@ -62,6 +62,7 @@ class UnitReductions {
     if (running_ == nullptr) return;
     running_->for_buffers(&FlatParameters::finish_reduce);
     if (settings_->sync) running_->for_buffers(&FlatParameters::start_sync);
+    running_->for_buffers(&FlatParameters::start_downloads);
     running_ = nullptr;
   }
 
