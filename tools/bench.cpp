@@ -69,6 +69,7 @@ template <class Model>
 void measure(const sg::training::Distributed<Model>& model, Workload workload,
              const Settings& settings) {
   sg::optim::AdamW optimizer(model.module().parameters(), {.lr = 1e-4});
+  if (settings.layout.offload) optimizer.offload(&model.module());
   if (settings.batch > 0) workload.targets[0] = settings.batch;
   const std::int64_t warmup = std::max<std::int64_t>(2, workload.steps / 10);
   const std::int64_t steps = settings.steps > 0 ? settings.steps : workload.steps;

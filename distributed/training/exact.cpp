@@ -70,9 +70,14 @@ void BufferWatch::check_unchanged() const {
 ExactRecord::ExactRecord(const training::DistributedModel& model) {
   const training::Layout& layout = model.layout();
   if (!layout.exact) return;
+  // The host's update may round differently from the card's.
+  const bool updates_on_host = layout.offload && model.device().type == DeviceType::cuda;
   own_ = {{"build", build_checksum()},
           {"processor", kernels::kind_of(model.device())},
           {"--tp", std::to_string(layout.tp)},
+          {"--cp", std::to_string(layout.cp)},
+          {"--sequence-parallel", layout.sequence_parallel ? "on" : "off"},
+          {"--offload", updates_on_host ? "to a " + kernels::kind_of(cpu) : "off"},
           {"--microbatch", std::to_string(layout.microbatch)},
           {"--precision", layout.precision + (layout.tf32 ? " with TF32" : "")}};
 }

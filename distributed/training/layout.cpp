@@ -36,12 +36,16 @@ void check_fields(const Layout& layout) {
                                             {"shard_size", layout.shard_size, 0},
                                             {"tp", layout.tp, 1},
                                             {"pp", layout.pp, 1},
+                                            {"cp", layout.cp, 1},
                                             {"accumulate", layout.accumulate, 1},
                                             {"microbatch", layout.microbatch, 0},
                                             {"threads", layout.threads, 0}}) {
     check(value >= least && value <= 1 << 30, "Layout: {} must be from {} to 2^30, got {}", field,
           least, value);
   }
+  check(!layout.sequence_parallel || layout.tp > 1, "--sequence-parallel needs --tp");
+  check(layout.cp == 1 || layout.strategy != "dp",
+        "--cp cannot be combined with --strategy dp, which is one rank; use ddp");
   check(!layout.exact || layout.microbatch > 0,
         "--exact needs --microbatch M, the number of samples that are computed together");
   check(layout.exact || layout.microbatch == 0,
@@ -120,7 +124,9 @@ std::string Layout::strategy_for(const dist::ProcessGroup& world) const {
         "--strategy dp is one process with --ranks replicas, and takes no launcher, --tp or --pp");
   check(world.size() % (tp * pp) == 0, "--tp {} times --pp {} does not divide the {} ranks", tp, pp,
         world.size());
-  const std::int64_t copies = world.size() / (tp * pp);
+  check(world.size() / (tp * pp) % cp == 0, "--cp {}{} does not divide the {} ranks", cp,
+        tp * pp > 1 ? fmt::format(" times --tp {} times --pp {}", tp, pp) : "", world.size());
+  const std::int64_t copies = world.size() / (tp * pp * cp);
   check(strategy != "single" || copies == 1, "--strategy single needs one rank, but there are {}",
         copies);
   check((strategy == "hsdp") == (shard_size > 0), "--strategy hsdp and --shard-size go together");
@@ -139,6 +145,9 @@ std::string Layout::describe(const dist::ProcessGroup& world) const {
                     : fmt::format("cuda ({})", cuda::get_device_name(chosen));
   std::string name = strategy_for(world);
   if (tp * pp > 1) name += fmt::format(" with tp {} and pp {}", tp, pp);
+  if (sequence_parallel) name += ", sequence parallel";
+  if (cp > 1) name += fmt::format("{} cp {}", tp * pp > 1 ? "," : " with", cp);
+  if (offload && chosen != cpu) name += ", offloaded";
   const std::string workers = strategy == "dp"
                                   ? counted(static_cast<int>(devices_for(world).size()), "replica")
                                   : counted(world.size(), "rank");

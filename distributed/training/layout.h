@@ -48,6 +48,12 @@ struct Layout {
   bool exact = false;
   /// With `exact`, the consecutive samples of the global batch that are computed together.
   std::int64_t microbatch = 0;
+  /// Ranks that split each sequence, as a further factor beside `tp` and `pp`.
+  std::int64_t cp = 1;
+  /// With `tp`, its ranks also split the positions between the layers that they split.
+  bool sequence_parallel = false;
+  /// The optimizer keeps its state on the host, and updates there. A `Trainer` sees to that.
+  bool offload = false;
 
   /// Runs `body` on every rank, prints its error if it throws, and returns a status for `main`.
   int run(const std::function<void(dist::ProcessGroup&)>& body) const;

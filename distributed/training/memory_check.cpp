@@ -98,8 +98,15 @@ void check_step_fits(const training::DistributedModel& model, const optim::Optim
   const training::Layout& layout = model.layout();
   const dist::ProcessGroup& world = model.world();
   const bool trains = task.steps != 0 && task.epochs != 0;
-  const double state =
-      StateBytes(model.module(), trains ? &optimizer : nullptr).in_job(layout, world);
+  StateBytes parts(model.module(), trains ? &optimizer : nullptr);
+  if (layout.offload && model.device().type == DeviceType::cuda) {
+    // Beside the moments, the host has a copy of the trained weights and one of their gradients.
+    check_fits(2 * parts.gradients + parts.moments, cpu, layout, world,
+               "with --offload, the optimizer",
+               "spread it over more machines with --strategy fsdp");
+    parts.moments = 0;
+  }
+  const double state = parts.in_job(layout, world);
   check_fits(state, model.device(), layout, world, the_model(layout), shrink_the_model);
   if (!trains) return;
 

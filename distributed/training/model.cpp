@@ -3,8 +3,10 @@
 #include <atomic>
 
 #include "shardgrad/autograd/checkpoint.h"
+#include "shardgrad/autograd/tensor_impl.h"
 #include "shardgrad/core/check.h"
 #include "shardgrad/distributed/strategies/ordered_sum.h"
+#include "shardgrad/distributed/strategies/replicas.h"
 #include "shardgrad/distributed/training/exact.h"
 #include "shardgrad/distributed/training/memory_check.h"
 #include "shardgrad/kernels/same_bits.h"
@@ -20,6 +22,14 @@ namespace {
 struct StageOutput {
   Tensor activations;
 };
+
+/// The busiest traffic comes last. Without `cp`, the data-parallel dimension takes in those ranks.
+dist::Mesh mesh_for(const Layout& layout, const dist::ProcessGroup& world, std::int64_t cp) {
+  std::vector<dist::MeshDimension> dimensions{{"pp", static_cast<int>(layout.pp)}, {"dp", -1}};
+  if (cp > 1) dimensions.push_back({"cp", static_cast<int>(cp)});
+  dimensions.push_back({"tp", static_cast<int>(layout.tp)});
+  return {world, dimensions};
+}
 
 }  // namespace
 
@@ -40,12 +50,15 @@ DistributedModel::DistributedModel(const Layout& layout, const dist::ProcessGrou
       world_(world),
       strategy_(layout.strategy_for(world)),
       device_(layout.device_for(world)),
-      mesh_(world,
-            {{"pp", static_cast<int>(layout.pp)}, {"dp", -1}, {"tp", static_cast<int>(layout.tp)}}),
+      mesh_(mesh_for(layout, world, layout.cp)),
       pipeline_(mesh_["pp"], device_,
                 layout.schedule == "gpipe" ? dist::PipelineSchedule::gpipe
                                            : dist::PipelineSchedule::one_forward_one_backward),
       calls_(std::make_shared<Calls>()) {}
+
+bool DistributedModel::reports_loss() const {
+  return stage().last && mesh_["tp"].rank() == 0 && (layout_.cp == 1 || mesh_["cp"].rank() == 0);
+}
 
 void DistributedModel::check_size(const nn::Module& model) const {
   detail::check_weights_fit(model, layout_, world_);
@@ -58,8 +71,13 @@ void DistributedModel::split(nn::Module& model, const ModelPlan& plan) {
         "this model has no plan for --tp or --pp");
   check(has_tensor_plan || layout_.tp == 1, "this model has no plan for --tp");
   check(has_pipeline_plan || layout_.pp == 1, "this model has no plan for --pp");
+  check(!plan.sequence.after.empty() || (layout_.cp == 1 && !layout_.sequence_parallel),
+        "this model has no plan for {}", layout_.cp > 1 ? "--cp" : "--sequence-parallel");
   model.to(device_);
   if (has_tensor_plan) dist::parallelize(model, mesh_["tp"], plan.tensor);
+  if (layout_.cp > 1) dist::split_context(model, mesh_["cp"], plan.sequence);
+  if (layout_.sequence_parallel) dist::split_sequence(model, mesh_["tp"], plan.sequence);
+  positions_dim_ = plan.sequence.dim;
   if (has_pipeline_plan) pipeline_.partition(model, plan.pipeline);
 }
 
@@ -80,9 +98,37 @@ dist::FSDPOptions DistributedModel::sharding(const ModelPlan& plan) const {
       .shard_size = static_cast<int>(layout_.shard_size)};
 }
 
+void DistributedModel::attach_strategy(const std::shared_ptr<nn::Module>& model,
+                                       const ModelPlan& plan) {
+  if (layout_.exact) return sum_in_order(model, plan);
+  if (strategy_ == "single") return;
+  // Ranks that split a sequence each have a term of the gradient, as those with other samples do.
+  // So the strategy spans both, and shards the state over both.
+  const dist::ProcessGroup group =
+      layout_.cp > 1 ? mesh_for(layout_, world_, 1)["dp"] : data_group();
+  if (strategy_ == "ddp") {
+    detail::attach_ddp(model, group, {.bucket_cap_mb = layout_.bucket_mb});
+  } else {
+    detail::attach_fsdp(model, group, sharding(plan));
+  }
+  if (layout_.cp > 1) detail::connect_cross_sample_modules(*model, data_group());
+}
+
+Tensor DistributedModel::with_split_positions(const Tensor& received) const {
+  if (received.dim() < -positions_dim_) return received;
+  // The stage's random numbers begin when the model first uses its input, and this is not that.
+  auto on_first_use = std::move(detail::impl_of(received).pending);
+  Tensor x = received;
+  if (layout_.cp > 1) x = dist::split_context(x, mesh_["cp"], positions_dim_);
+  if (layout_.sequence_parallel) x = dist::split_sequence(x, mesh_["tp"], positions_dim_);
+  detail::impl_of(x).pending = std::move(on_first_use);
+  return x;
+}
+
 void DistributedModel::sum_in_order(const std::shared_ptr<nn::Module>& model,
                                     const ModelPlan& plan) {
   detail::check_ranks_are_alike(world_, device_);
+  if (layout_.offload) detail::check_ranks_are_alike(world_, cpu);
   pipeline_.exact_ = true;
   const bool is_whole = strategy_ == "single" || strategy_ == "ddp";
   const int shard_size =
@@ -148,7 +194,7 @@ Tensor DistributedModel::call_stage(const Tensor& input,
   if (layout_.pp == 1) return forward(input);
   check(!is_recomputing(), "--pp: checkpoint the model's blocks, and not the whole model");
   const auto own_stage = [&](const Tensor& received) {
-    return forward(stage().first ? input : received);
+    return forward(stage().first ? input : with_split_positions(received));
   };
   if (!calls_->microbatch) return pipeline_.evaluate(own_stage);
 

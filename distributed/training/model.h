@@ -29,13 +29,20 @@ struct ModelPlan {
   dist::PipelinePlan pipeline;
   /// FSDP's units, if its default does not suit.
   dist::WrapPolicy units;
+  /// For `Layout::cp` and `Layout::sequence_parallel`.
+  dist::SequencePlan sequence;
 
-  /// From the static functions `T::tensor_plan()` and `T::pipeline_plan()`, where `T` has them.
+  /// From the static functions `T::tensor_plan()`, `T::pipeline_plan()` and `T::sequence_plan()`,
+  /// where `T` has them.
   template <class T>
   static ModelPlan of() {
     ModelPlan plan;
     if constexpr (requires { T::tensor_plan(); }) plan.tensor = T::tensor_plan();
     if constexpr (requires { T::pipeline_plan(); }) plan.pipeline = T::pipeline_plan();
+    if constexpr (requires {
+                    { T::sequence_plan() } -> std::convertible_to<dist::SequencePlan>;
+                  })
+      plan.sequence = T::sequence_plan();
     return plan;
   }
 };
@@ -51,7 +58,7 @@ class DistributedModel {
   const dist::ProcessGroup& data_group() const { return mesh_["dp"]; }
   const dist::Stage& stage() const { return pipeline_.stage(); }
   /// Of the ranks that share a batch, this is true on one, where the loss is computed.
-  bool reports_loss() const { return stage().last && mesh_["tp"].rank() == 0; }
+  bool reports_loss() const;
 
   /// Forward and backward of the layout's microbatches, after which the gradients are averaged.
   /// `loss` calls the model and returns the weighted loss of one microbatch. In a pipeline only the
@@ -95,15 +102,15 @@ class DistributedModel {
       return dist::DataParallel<T>(make_if_it_fits, layout_.devices_for(world_));
     const nn::Handle<T> model = make_if_it_fits();
     split(*model, plan);
-    if (layout_.exact) sum_in_order(model.shared(), plan);
-    if (layout_.exact || strategy_ == "single") return dist::Parallel<T>(model);
-    if (strategy_ == "ddp")
-      return dist::DDP<T>(model, data_group(), {.bucket_cap_mb = layout_.bucket_mb});
-    return dist::FSDP<T>(model, data_group(), sharding(plan));
+    attach_strategy(model.shared(), plan);
+    return dist::Parallel<T>(model);
   }
   void check_size(const nn::Module& model) const;
   void split(nn::Module& model, const ModelPlan& plan);
   dist::FSDPOptions sharding(const ModelPlan& plan) const;
+  void attach_strategy(const std::shared_ptr<nn::Module>& model, const ModelPlan& plan);
+  /// Splits what the stage before has sent, which arrives whole.
+  Tensor with_split_positions(const Tensor& received) const;
   void sum_in_order(const std::shared_ptr<nn::Module>& model, const ModelPlan& plan);
   void run_microbatches(std::int64_t count, const std::function<Tensor(std::int64_t)>& loss) const;
   void adopt(std::shared_ptr<nn::Module> model);
@@ -120,6 +127,7 @@ class DistributedModel {
   std::shared_ptr<detail::OrderedSum> ordered_;
   std::shared_ptr<nn::Module> module_;
   std::function<void(std::int64_t, const dist::Pipeline::Forward&)> step_;
+  std::int64_t positions_dim_ = 0;
 };
 
 /// A `T` under a layout. It is called like the model, and computes in the layout's precision.

@@ -37,6 +37,11 @@ void check_settings(const training::Settings& settings, const training::Layout& 
   check(layout.accumulate <= std::max<std::int64_t>(settings.batch, 4096),
         "--accumulate {} is over the limit, which is --batch ({}) or 4096, whichever is larger",
         layout.accumulate, settings.batch);
+  check(settings.recompute_policy == "full" || settings.recompute_policy == "selective",
+        "Trainer: recompute_policy must be full or selective, got '{}'", settings.recompute_policy);
+  check(settings.recompute || settings.recompute_policy == "full",
+        "--recompute-policy needs --recompute");
+  check(!settings.balance || layout.cp == 1, "--balance cannot be combined with --cp");
   check(!settings.balance || !layout.exact,
         "--exact cannot be combined with --balance, which divides each batch by timing");
   // Ranks that share a model must divide each batch alike.
@@ -100,6 +105,8 @@ std::vector<std::string> review(const training::DistributedModel& model,
   if (model.layout().exact && model.layout().accumulate > 1)
     warnings.emplace_back(
         "--accumulate has no effect with --exact: --microbatch divides the batch");
+  if (model.layout().offload && model.device().type == DeviceType::cpu)
+    warnings.emplace_back("--offload has no effect on the CPU, where the state is on the host");
   for (const nn::Module* module : nn::cross_sample_modules(model.module())) {
     if (model.layout().accumulate == 1 || model.layout().exact || !module->training()) continue;
     warnings.push_back(fmt::format(

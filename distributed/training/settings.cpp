@@ -33,6 +33,10 @@ void CommandLine::add(Layout& layout) {
           "With hsdp, the ranks that share one copy of the model");
   integer("--tp", layout.tp, "Ranks that split each layer", 1, 1024);
   integer("--pp", layout.pp, "Pipeline stages; --accumulate sets the microbatches", 1, 1024);
+  integer("--cp", layout.cp, "Ranks that split each sequence", 1, 1024);
+  toggle("--sequence-parallel", layout.sequence_parallel,
+         "With --tp, also split the positions of norms, dropout and residuals");
+  toggle("--offload", layout.offload, "Keep the optimizer's state on the host, and update there");
   choice("--schedule", layout.schedule, "Of the pipeline", choices::schedule);
   real("--bucket-mb", layout.bucket_mb, "The size of ddp's buckets, in MiB");
   toggle("--exact", layout.exact, "The same bits on any layout; it needs --microbatch");
@@ -56,6 +60,8 @@ void CommandLine::add(Settings& settings) {
   integer("--accumulate", settings.layout.accumulate,
           "Split each rank's share into this many microbatches");
   toggle("--recompute", settings.recompute, "Gradient checkpointing per block");
+  choice("--recompute-policy", settings.recompute_policy,
+         "With --recompute; selective keeps what the products made", {"full", "selective"});
   integer("--seed", settings.seed, "Of the weights, the order of the data and dropout", 0,
           std::numeric_limits<std::int64_t>::max());
   integer("--eval-every", settings.eval_every,

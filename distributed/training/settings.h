@@ -34,6 +34,8 @@ struct Settings {
   bool sync_save = false;
   /// What `run` returns if a signal or the time limit stopped the trainer.
   std::int64_t stop_status = 0;
+  /// With `recompute`, full or selective: the policy of each `checkpoint` that names none.
+  std::string recompute_policy = "full";
 
   /// Whether a stop signal should wait until the run has written something.
   bool defers_signals() const { return !save.empty() || !trace.empty(); }

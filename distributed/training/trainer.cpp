@@ -122,6 +122,7 @@ Trainer::Run::Run(DistributedModel model, optim::Optimizer& optimizer, Settings 
       task_(std::move(task)) {
   const std::vector<std::string> warnings = detail::review(model_, optimizer_, settings_, task_);
   detail::check_step_fits(model_, optimizer_, settings_, task_);
+  if (model_.layout().offload) optimizer_.offload(&model_.module());
   if (settings_.defers_signals()) signals_.emplace();
   if (world_.rank() == 0)
     reporter_.emplace(steps_, task_.speed_in, settings_.log, world_.backend() == "mpi");
@@ -213,6 +214,9 @@ void Trainer::Run::claim_outputs() {
 }
 
 void Trainer::Run::train() {
+  const detail::Scoped policy(detail::modes().policy, settings_.recompute_policy == "selective"
+                                                          ? Recompute::selective
+                                                          : Recompute::full);
   if (!settings_.trace.empty())
     trace_.emplace(world_, dist::TraceOptions{.title = model_.layout().describe(world_),
                                               .device = model_.device()});

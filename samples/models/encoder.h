@@ -48,6 +48,7 @@ struct Encoder : sg::nn::Module {
   static sg::dist::PipelinePlan pipeline_plan() {
     return {.before = {"positions", "embedding"}, .blocks = "blocks", .after = {"head"}};
   }
+  static sg::dist::SequencePlan sequence_plan() { return {.after = {"embedding"}}; }
 
   EncoderConfig config;
   sg::Tensor& positions = config.positions > 0

@@ -13,8 +13,10 @@ sg::training::ModelPlan gpt_plan() {
                      {"blocks.*.attention", heads},
                      {"blocks.*.up", columns},
                      {"blocks.*.down", rows}},
-          .pipeline = {
-              .before = {"tokens", "positions"}, .blocks = "blocks", .after = {"norm", "tokens"}}};
+          .pipeline = {.before = {"tokens", "positions"},
+                       .blocks = "blocks",
+                       .after = {"norm", "tokens"}},
+          .sequence = {.after = {"tokens"}}};
 }
 
 sg::training::ModelPlan llama_plan(const DecoderConfig& config, std::int64_t tp) {
@@ -32,7 +34,8 @@ sg::training::ModelPlan llama_plan(const DecoderConfig& config, std::int64_t tp)
   return {.tensor = tensor,
           .pipeline = {.before = {"embed_tokens"},
                        .blocks = "layers",
-                       .after = {"norm", config.tied ? "embed_tokens" : "lm_head"}}};
+                       .after = {"norm", config.tied ? "embed_tokens" : "lm_head"}},
+          .sequence = {.after = {"embed_tokens"}}};
 }
 
 }  // namespace

@@ -8,7 +8,7 @@ namespace samples {
 
 using DistributedDecoder = sg::training::Distributed<Decoder>;
 
-/// How a family's layers are divided among `tp` ranks, and among the stages of a pipeline.
+/// How a family is divided: its layers among `tp` ranks and a pipeline's stages, and its positions.
 sg::training::ModelPlan plan_for(const DecoderConfig& config, std::int64_t tp);
 
 /// The model that `config` describes, under a layout. With `lora` it is frozen and has adapters.

@@ -173,7 +173,7 @@ Model::Model(unsigned seed, int degree, bool blocks_may_share) {
 Tensor Model::forward(const dist::Stage& stage, Tensor x, const Tensor& targets) const {
   if (stage.first) x = drop(embedding(x, tokens->weight));
   for (std::int64_t i = 0; i < blocks->size(); ++i) {
-    if (stage.has(i)) x = recompute ? checkpoint((*blocks)[i], x) : (*blocks)[i](x);
+    if (stage.has(i)) x = recompute ? checkpoint(policy, (*blocks)[i], x) : (*blocks)[i](x);
   }
   if (!stage.last) return x;
   if (loss == 0) return linear_cross_entropy(x, head->weight, targets, head->bias);

@@ -68,6 +68,7 @@ struct Model : sg::nn::Module {
 
   sg::dist::TensorPlan tensor_plan;
   bool recompute;
+  sg::Recompute policy = sg::Recompute::full;
   int loss;
   sg::nn::Handle<sg::nn::Embedding> tokens = add<sg::nn::Embedding>("tokens", vocabulary, width);
   sg::nn::Handle<sg::nn::Dropout> drop = add<sg::nn::Dropout>("drop", 0.2);

@@ -22,6 +22,11 @@ struct Layout {
   int strategy = 0;  // DDP, or one more than a sharding strategy
   int microbatches = 1;
   dist::PipelineSchedule schedule{};
+  int cp = 1;
+  bool sequence_parallel = false;
+  sg::Recompute policy = sg::Recompute::full;
+
+  int ranks() const { return tp * pp * dp * cp; }
 };
 
 Layout layout_for(unsigned seed) {
@@ -32,6 +37,9 @@ Layout layout_for(unsigned seed) {
   layout.strategy = std::min(dice.below(6), 3);
   layout.microbatches = 1 + dice.below(2);
   layout.schedule = static_cast<dist::PipelineSchedule>(dice.below(2));
+  if (layout.ranks() <= 4 && dice.one_in(2)) layout.cp = 2;
+  layout.sequence_parallel = dice.one_in(2);
+  if (dice.one_in(2)) layout.policy = sg::Recompute::selective;
   return layout;
 }
 
@@ -44,8 +52,14 @@ sg::nn::Handle<Model> make_model(unsigned seed) {
 
 sg::StateDict train(unsigned seed, const Layout& layout, const dist::ProcessGroup& world) {
   const auto plain = make_model(seed);
-  const dist::Mesh mesh(world, {{"pp", layout.pp}, {"dp", layout.dp}, {"tp", layout.tp}});
+  const dist::Mesh mesh(
+      world, {{"pp", layout.pp}, {"dp", layout.dp}, {"cp", layout.cp}, {"tp", layout.tp}});
   dist::parallelize(*plain, mesh["tp"], plain->tensor_plan);
+  // A later stage's first block gets its input whole, and splits its output.
+  const dist::SequencePlan sequence{.after = {"drop", "blocks.*"}};
+  dist::split_context(*plain, mesh["cp"], sequence);
+  if (layout.sequence_parallel) dist::split_sequence(*plain, mesh["tp"], sequence);
+  plain->policy = layout.policy;
   dist::Pipeline pipeline(mesh["pp"], sg::cpu, layout.schedule);
   pipeline.partition(*plain, {.before = {"tokens"}, .blocks = "blocks", .after = {"head"}});
   const auto sharding = static_cast<dist::ShardingStrategy>(std::max(layout.strategy - 1, 0));
@@ -74,12 +88,14 @@ sg::StateDict train(unsigned seed, const Layout& layout, const dist::ProcessGrou
 bool trains_as_one_rank(unsigned seed) {
   const Layout layout = layout_for(seed);
   const std::string about = fmt::format(
-      "seed {}: tp {}, pp {}, dp {} with strategy {}, {} microbatches{}", seed, layout.tp,
-      layout.pp, layout.dp, layout.strategy, layout.microbatches, make_model(seed)->text());
+      "seed {}: tp {}, sequence parallel {}, cp {}, pp {}, dp {} with strategy {}, {} "
+      "microbatches{}",
+      seed, layout.tp, layout.sequence_parallel, layout.cp, layout.pp, layout.dp, layout.strategy,
+      layout.microbatches, make_model(seed)->text());
   sg::StateDict expected;
   support::on_ranks(1, [&](dist::ProcessGroup& world) { expected = train(seed, {}, world); });
   try {
-    support::on_ranks(layout.tp * layout.pp * layout.dp, [&](dist::ProcessGroup& world) {
+    support::on_ranks(layout.ranks(), [&](dist::ProcessGroup& world) {
       SCOPED_TRACE(about);
       support::expect_same_state(train(seed, layout, world), expected, 1e-9);
     });

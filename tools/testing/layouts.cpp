@@ -35,6 +35,7 @@ History train(const Trainee& trainee, const dist::Dataset& data, const LayoutOpt
   const std::unique_ptr<optim::Optimizer> optimizer =
       options.optimizer ? options.optimizer(parameters)
                         : std::make_unique<optim::SGD>(parameters, optim::SGDOptions{.lr = 0.1});
+  if (model.layout().offload) optimizer->offload(&model.module());
   History history{.states = {copy_of_state(model.module())}};
   for (const dist::Batch& batch :
        dist::DataLoader(data, model.data_group(),
@@ -50,7 +51,7 @@ History train(const Trainee& trainee, const dist::Dataset& data, const LayoutOpt
 }
 
 int ranks_of(const Layout& layout) {
-  return static_cast<int>(layout.ranks != 0 ? layout.ranks : layout.tp * layout.pp);
+  return static_cast<int>(layout.ranks != 0 ? layout.ranks : layout.tp * layout.pp * layout.cp);
 }
 
 /// Every rank's history.
@@ -134,11 +135,13 @@ History train_on_one_rank(const Layout& like, const TraineeFactory& make, const 
 std::string name_of(const Layout& layout) {
   std::string name = layout.strategy.empty() ? "" : layout.strategy + ", ";
   name += fmt::format("ranks {}", ranks_of(layout));
-  for (const auto& [field, value] :
-       {std::pair("tp", layout.tp), {"pp", layout.pp}, {"accumulate", layout.accumulate}}) {
+  for (const auto& [field, value] : {std::pair("tp", layout.tp),
+                                     {"pp", layout.pp},
+                                     {"cp", layout.cp},
+                                     {"accumulate", layout.accumulate}}) {
     if (value != 1) name += fmt::format(", {} {}", field, value);
   }
-  return name;
+  return layout.sequence_parallel ? name + ", sequence parallel" : name;
 }
 
 }  // namespace

@@ -16,7 +16,7 @@ struct LayoutOptions {
   std::int64_t steps = 3;
   /// Samples per step. By default all of the data.
   std::optional<std::int64_t> batch;
-  /// By default the model's own `tensor_plan()` and `pipeline_plan()`.
+  /// By default the model's own `tensor_plan()`, `pipeline_plan()` and `sequence_plan()`.
   std::optional<training::ModelPlan> plan;
   /// By default SGD at a rate of 0.1. Adam would hide a gradient that is wrong by a factor.
   std::function<std::unique_ptr<optim::Optimizer>(const std::vector<Tensor>& parameters)> optimizer;

@@ -75,6 +75,49 @@ TEST(Step, LaunchesLittlePerBlock) {
   EXPECT_LE(per_block, 15);  // with no cast of a weight or a bias among them
 }
 
+TEST(Step, TakesThreeProductsForEachChunkOfTheLogits) {
+  const sg::Tensor x = sg::ones({16, 4}, {.device = gpu, .requires_grad = true});
+  const sg::Tensor weight = sg::ones({5, 4}, {.device = gpu, .requires_grad = true});
+  const sg::Tensor targets = sg::zeros({16}, {.dtype = sg::int64, .device = gpu});
+  cuda_sim::reset_counters();
+  (3 * sg::linear_cross_entropy(x, weight, targets, {}, {.chunk_size = 8})).backward();
+  EXPECT_EQ(cuda_sim::counters().matmuls, 2 * 3);
+  EXPECT_EQ(cuda_sim::counters().host_synchronizations, 0);
+}
+
+TEST(Step, OffloadsEachGradientOnceAndDuringBackward) {
+  for (const bool is_sharded : {false, true}) {
+    on_ranks(1, [&](ProcessGroup& world) {
+      const auto plain = make_stack(3, 8);
+      plain->to(gpu);
+      const sg::dist::Parallel<Stack> model =
+          is_sharded ? sg::dist::FSDP(plain, world) : sg::dist::Parallel<Stack>(plain);
+      sg::optim::AdamW optimizer(model.parameters());
+      optimizer.offload(&*model);
+      const sg::Tensor x = input_of(0, 8).to(gpu).requires_grad_();
+      std::int64_t before_the_end = 0;
+      x.register_hook([&](const sg::Tensor& /*grad*/) {
+        before_the_end = cuda_sim::counters().bytes_to_host;
+        return sg::Tensor();
+      });
+      for (int step = 0; step < 2; ++step) {
+        optimizer.zero_grad();
+        cuda_sim::reset_counters();
+        for (const bool accumulates : {true, false}) {
+          const auto scope = model.no_sync(accumulates);
+          model(x).sum().backward();
+        }
+        sg::optim::clip_grad_norm_(model.parameters(), 0.1);
+        optimizer.step();
+      }
+      constexpr std::int64_t block = 4 * 8 * 9;
+      EXPECT_GE(before_the_end, 2 * block);
+      EXPECT_EQ(cuda_sim::counters().bytes_to_host,
+                3 * block + 4 * 8 + 8);  // and clipping's factor
+    });
+  }
+}
+
 void reduce_and_read(ProcessGroup& world) {
   const sg::Tensor value = sg::ones({1}, {.device = sg::cuda::device(world.rank())});
   world.all_reduce(value);
