@@ -107,7 +107,7 @@ TEST(Plan, CountsTheRoundsOfAStepOn64Ranks) {
 
 class PlanAgainstARun : public testing::TestWithParam<std::string> {};
 
-TEST_P(PlanAgainstARun, GetsStateAndTrafficWithinTwoPercentAndThePeakWithinFifteen) {
+TEST_P(PlanAgainstARun, GetsStateAndTrafficWithinTwoPercentAndThePeakWithinTen) {
   const std::string& strategy = GetParam();
   for (const std::string run_flags : {"--batch 16 --context 32", "--batch 4 --context 8",
                                       "--batch 32 --context 32 --recompute --accumulate 2",
@@ -138,7 +138,7 @@ TEST_P(PlanAgainstARun, GetsStateAndTrafficWithinTwoPercentAndThePeakWithinFifte
     }
     const double peak = std::ranges::max(log.back()["peak_bytes"].get<std::vector<double>>());
     EXPECT_NEAR(planned["state_bytes"], state, 0.02 * state);
-    EXPECT_NEAR(planned["peak_bytes"], peak, 0.15 * peak);
+    EXPECT_NEAR(planned["peak_bytes"], peak, 0.1 * peak);
     if (strategy == "dp") continue;  // it copies between devices, which no group counts
     EXPECT_NEAR(planned["sent_bytes"], sent, 0.02 * sent);
   }

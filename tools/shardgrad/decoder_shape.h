@@ -2,25 +2,39 @@
 
 #include <filesystem>
 
+#include "models/decoder.h"
+
 namespace tools {
 
-/// What the planner needs to know of a Transformer decoder.
+/// What the planner needs to know of a Transformer decoder, or of one rank's part of it.
 struct DecoderShape {
+  explicit DecoderShape(const samples::DecoderConfig& config);
+
+  double parameters() const { return root + layers * block; }
+  bool can_split(double tp) const;
+  /// What each of `tp` ranks has under the samples' tensor plans.
+  DecoderShape part_for(double tp) const;
+
   double layers;
   double width;
   double vocab;
   /// The longest context; infinite with rotary positions.
   double positions;
-  /// The parameters of one block, and of all that is outside the blocks.
+  double heads;
+  double key_heads;
+  /// Features for each token: of the queries, of the keys, and in the feed-forward network.
+  double queries;
+  double keys;
+  double hidden;
+  bool is_gpt2;
+  bool has_head_norms;
+  /// The parameters of one block, of all that is outside the blocks, and of those the token tables.
   double block;
   double root;
-  /// Elements that a block keeps for backward, beside the residual stream.
-  double kept_per_token;
-
-  double parameters() const { return root + layers * block; }
+  double tables;
+  /// Whether the ranks are too many to divide the heads of keys, so that each computes all of them.
+  bool shares_keys = false;
 };
-
-DecoderShape gpt2_shape(double layers, double width, double hidden, double positions, double vocab);
 
 /// From the config.json of a GPT-2, Llama, Qwen2 or Qwen3, or from the folder that holds it.
 DecoderShape read_decoder_shape(const std::filesystem::path& path);

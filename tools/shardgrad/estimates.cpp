@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "microbatch.h"
+
 namespace tools {
 namespace {
 
@@ -26,15 +28,32 @@ struct Rounds {
   double ranks;
 };
 
+/// From the point of view of a data-parallel strategy, whose ranks have one part of each layer.
+Setup one_part_of(Setup setup) {
+  setup.ranks /= setup.tp;
+  if (!setup.gpt) return setup;
+  setup.gpt = setup.gpt->part_for(setup.tp);
+  setup.parameters = setup.gpt->parameters();
+  return setup;
+}
+
 class Planner {
  public:
-  Planner(std::string_view strategy, const Setup& setup) : strategy_(strategy), setup_(setup) {}
+  Planner(std::string_view strategy, const Setup& setup)
+      : strategy_(strategy), setup_(one_part_of(setup)) {}
 
   Estimate estimate() const {
-    Estimate result{weights() + gradients() + optimizer(), traffic().total(setup_.accumulate),
+    Estimate result{state(), traffic().total(setup_.accumulate),
                     rounds().total(setup_.accumulate) + closing_rounds()};
-    if (setup_.gpt) result.peak_bytes = peak();
-    if (setup_.flops > 0 && setup_.tokens > 0 && (setup_.link_speed > 0 || setup_.ranks == 1))
+    if (setup_.gpt) {
+      const Microbatch part = microbatch();
+      result.peak_bytes = peak();
+      result.sent_bytes +=
+          setup_.accumulate * (part.tensor_messages().bytes + part.ring_messages().bytes);
+      result.rounds += setup_.accumulate * (tensor_rounds() + ring_rounds());
+    }
+    const bool sends = setup_.ranks * setup_.tp > 1;
+    if (setup_.flops > 0 && setup_.tokens > 0 && (setup_.link_speed > 0 || !sends))
       result.step_seconds = seconds();
     return result;
   }
@@ -66,6 +85,7 @@ class Planner {
   double weights() const { return held(0, shards_weights()); }
   double gradients() const { return held(1, shards_gradients()); }
   double optimizer() const { return held(2, shards_optimizer()); }
+  double state() const { return weights() + gradients() + (setup_.offload ? 0 : optimizer()); }
   double gathered_element() const {
     return setup_.half && shards_weights() ? 2 : setup_.bytes_per_param[0];
   }
@@ -75,6 +95,7 @@ class Planner {
     const double gather = setup_.parameters * gathered_element() * others(shards());
     const double scatter = held(1, false) * others(shards());
     if (strategy_ == "dp") return {.forward = held(0, false) * (setup_.ranks - 1)};
+    if (strategy_ == "single") return {.backward = 2 * scatter};  // among the ranks of --cp
     if (strategy_ == "ddp") return {.once = {.after = 2 * scatter}};
     if (strategy_ == "zero1") return {.once = {gather, scatter}};
     if (strategy_ == "zero2") return {.backward = scatter, .once = {.before = gather}};
@@ -91,6 +112,10 @@ class Planner {
     const double copies = setup_.ranks > 1 ? units() : 0;
     if (strategy_ == "dp") return {copies, copies};
     const Rounds among{shards()};
+    if (strategy_ == "single") {
+      const double tensors = 12 * units();  // about, and each is summed alone
+      return {.backward = tensors * among.all_reduce(gradients() / tensors)};
+    }
     if (strategy_ == "ddp") {
       const double buckets = std::max(std::ceil(gradients() / (25 * 0x1p20)), 1.0);
       return {.once = {.after = buckets * among.all_reduce(gradients() / buckets)}};
@@ -119,54 +144,84 @@ class Planner {
   }
 
   double samples_at_once() const {
-    return std::ceil(std::ceil(setup_.batch / setup_.ranks) / setup_.accumulate);
+    return std::ceil(std::ceil(setup_.batch * setup_.cp / setup_.ranks) / setup_.accumulate);
+  }
+  Microbatch microbatch() const {
+    return {setup_, samples_at_once(), setup_.half && !shards_optimizer()};
+  }
+  double tensor_rounds() const {
+    const auto [bytes, count] = microbatch().tensor_messages();
+    return count == 0 ? 0 : count * Rounds{setup_.tp}.all_reduce(bytes / count);
+  }
+  double ring_rounds() const {
+    return microbatch().ring_messages().count * (Rounds{setup_.cp}.agreeing() + 1);
   }
 
   double peak() const {
     const DecoderShape& gpt = *setup_.gpt;
-    const double element = setup_.half ? 2 : setup_.bytes_per_param[0];
-    const double stream = setup_.half ? 4 : element;  // the residual stream is not lowered
-    const double tokens = samples_at_once() * setup_.context;
-    const double lowered_copy =
-        setup_.half && !shards_optimizer() ? 2 : 0;  // of weights, kept for backward
-    const double block =
-        tokens * (2 * gpt.width * stream + gpt.kept_per_token * element) + lowered_copy * gpt.block;
-    const double blocks =
-        setup_.recompute ? gpt.layers * tokens * gpt.width * stream : gpt.layers * block;
-    const double head = tokens * (gpt.width * (stream + 2 * element) + gpt.vocab * element) +
-                        lowered_copy * gpt.root;
-    const double in_backward =
-        tokens * gpt.width * (stream + 5 * element) + (setup_.recompute ? block : 0);
-    const double activations = blocks + std::max(head, in_backward);
+    const Microbatch part = microbatch();
+    const double gradient = setup_.bytes_per_param[1];
+    if ((strategy_ == "dp" || strategy_ == "single") && setup_.accumulate == 1) {
+      // Without buckets, gradients appear only as activations go.
+      const double head = gpt.vocab * gpt.width * gradient;
+      const double before =
+          std::max({part.head_forward(), part.head_backward() + head, part.block_backward() + head,
+                    part.first_block_backward() + head + (gpt.layers - 1) * gpt.block * gradient});
+      return state() + std::max(before - gradients(), part.embedding_backward());
+    }
+    // Whole are the root, the block that computes, the weights of the next one, and the gradients
+    // of the one before, whose activations are gone by then.
+    const double weight = shards_weights() ? gathered_element() : 0;
+    const double both = weight + (shards_gradients() ? gradient : 0);
+    const double neighbours =
+        gpt.block * weight + std::max(gpt.block * (both - weight) - part.block_left(), 0.0);
+    const double block = gpt.block * both + (gpt.layers > 1 ? neighbours : 0);
+    return state() + std::max({part.head_forward() + gpt.root * weight,
+                               part.head_backward() + part.separate_head_gradient() +
+                                   gpt.root * both + gpt.block * weight,
+                               part.block_backward() + gpt.root * both + block,
+                               part.embedding_backward() + gpt.root * both});
+  }
 
-    // The root, and two blocks: the one that computes, and the one that is gathered or reduced.
-    const double whole_at_once = gpt.root + std::min(gpt.layers, 2.0) * gpt.block;
-    const double gathered = whole_at_once * ((shards_weights() ? gathered_element() : 0) +
-                                             (shards_gradients() ? setup_.bytes_per_param[1] : 0));
-    const double state = weights() + gradients() + optimizer();
-    if (strategy_ != "dp") return state + gathered + activations;
-    // Without buckets, gradients appear only as activations go.
-    return setup_.accumulate > 1 ? state + activations
-                                 : std::max(state - gradients() + activations, state + in_backward);
+  double on_link(double bytes, double messages) const {
+    return (bytes > 0 ? bytes / setup_.link_speed : 0) + messages * setup_.link_latency;
+  }
+
+  /// What a microbatch waits for the other ranks of --tp and --cp. Only the ring is hidden, behind
+  /// attention's `seconds`.
+  double waiting_within_model(double seconds) const {
+    if (!setup_.gpt) return 0;
+    const Microbatch part = microbatch();
+    return on_link(part.tensor_messages().bytes, tensor_rounds()) +
+           std::max(on_link(part.ring_messages().bytes, ring_rounds()) - seconds, 0.0);
+  }
+
+  /// The host reads and writes the state, the weights and their gradients, and copies the last two.
+  double updating_on_host() const {
+    const double copied = held(0, shards_optimizer()) + held(1, shards_optimizer());
+    return setup_.offload ? (2 * optimizer() + 3 * copied) / setup_.host_speed : 0;
   }
 
   double seconds() const {
     const double attention =
-        setup_.gpt ? 2 * setup_.gpt->layers * setup_.gpt->width * setup_.context : 0;
-    const double tokens = setup_.gpt ? samples_at_once() * setup_.context
-                                     : setup_.tokens / setup_.ranks / setup_.accumulate;
+        setup_.gpt ? 2 * setup_.gpt->layers * setup_.gpt->queries * setup_.context : 0;
+    const double tokens =
+        setup_.gpt ? microbatch().tokens() : setup_.tokens / setup_.ranks / setup_.accumulate;
     const double forward = tokens * (2 * setup_.parameters + attention) / setup_.flops;
-    const double backward = forward * (setup_.recompute ? 3 : 2);
+    // The cheap ops take about a tenth of a forward.
+    const double again = !setup_.recompute ? 0 : setup_.selective ? 0.1 : 1;
+    const double backward = forward * (2 + again);
+    const double besides =
+        setup_.accumulate * waiting_within_model(tokens * attention * (3 + again) / setup_.flops) +
+        updating_on_host();
 
     // Computation hides all communication but the first unit's gather and the last one's reduction.
     const double edge =
         setup_.gpt ? (setup_.gpt->root + setup_.gpt->block) / setup_.parameters : 1 / units();
     const auto pass = [&](double computing, double link) {
-      return strategy_ == "dp" ? computing + link
-                               : std::max(computing + edge * link, link + computing / units());
-    };
-    const auto on_link = [&](double bytes, double messages) {
-      return (bytes > 0 ? bytes / setup_.link_speed : 0) + messages * setup_.link_latency;
+      return strategy_ == "dp" || strategy_ == "single"
+                 ? computing + link
+                 : std::max(computing + edge * link, link + computing / units());
     };
 
     const Traffic bytes = traffic();
@@ -177,14 +232,23 @@ class Planner {
     return (setup_.accumulate - 1) * (pass(forward, each_forward) + pass(backward, each_backward)) +
            pass(forward, each_forward + on_link(bytes.once.before, count.once.before)) +
            pass(backward, each_backward + on_link(bytes.once.after, count.once.after)) +
-           on_link(0, closing_rounds());
+           on_link(0, closing_rounds()) + besides;
   }
 
   std::string_view strategy_;
-  const Setup& setup_;
+  Setup setup_;
 };
 
 }  // namespace
+
+std::vector<std::string> strategies_for(const Setup& setup) {
+  std::vector<std::string> names{"ddp", "zero1", "zero2", "fsdp"};
+  if (setup.tp * setup.cp == 1) names.insert(names.begin(), "dp");
+  if (setup.tp * setup.cp == setup.ranks) names.insert(names.begin(), "single");
+  if (setup.shard_size > 0 && std::fmod(setup.ranks / setup.tp, setup.shard_size) == 0)
+    names.emplace_back("hsdp");
+  return names;
+}
 
 Estimate estimate(const std::string& strategy, const Setup& setup) {
   return Planner(strategy, setup).estimate();

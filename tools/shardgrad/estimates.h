@@ -3,6 +3,7 @@
 #include <array>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "decoder_shape.h"
 
@@ -24,6 +25,13 @@ struct Setup {
   double flops;       ///< per second and rank; 0 if unknown
   double link_speed;  ///< in bytes per second; the same
   double link_latency;
+  double tp = 1;
+  double cp = 1;
+  bool sequence_parallel = false;
+  bool selective = false;  ///< as the policy of `recompute`
+  bool offload = false;
+  bool on_cards = false;     ///< which take larger chunks of the logits than a CPU
+  double host_speed = 20e9;  ///< bytes per second of the host's memory
 };
 
 /// For the busiest rank.
@@ -35,6 +43,8 @@ struct Estimate {
   std::optional<double> step_seconds;
 };
 
+/// Those that the setup's ranks can run.
+std::vector<std::string> strategies_for(const Setup& setup);
 Estimate estimate(const std::string& strategy, const Setup& setup);
 
 }  // namespace tools
