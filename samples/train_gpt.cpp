@@ -45,7 +45,9 @@ std::unique_ptr<sg::optim::Optimizer> make_optimizer(const Decoder& model, const
 /// The mean over the tokens of the answers, however many each microbatch has.
 sg::training::Total loss_on_answers(const DistributedDecoder& model, const sg::dist::Batch& batch) {
   const auto [inputs, targets] = without_padding(batch.inputs, batch.targets);
-  return {model(inputs, targets, sg::Reduction::sum), (targets >= 0).sum()};
+  // A sum saves a product, but DataParallel would average the replicas' sums.
+  const auto reduction = model.layout().strategy == "dp" ? sg::Reduction::none : sg::Reduction::sum;
+  return {model(inputs, targets, reduction).sum(), (targets >= 0).sum()};
 }
 
 /// The adapter comes first, because it is the smaller and so the likelier to fit on the disk.
