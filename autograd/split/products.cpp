@@ -109,7 +109,9 @@ Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias, Activat
 
   std::vector<Input> inputs{{weight, {-1, summed}},
                             {x, kept_except(x, x.dim() - 1, x.dim(), summed)}};
-  if (!(is_split(weight) ? is_along(weight, 1) : is_along(x, -1))) {
+  // A weight with one row is gathered, as if it were broadcast, and then x decides.
+  const bool weight_decides = is_split(weight) && of(weight)->cut.size() > 1;
+  if (!(weight_decides ? is_along(weight, 1) : is_along(x, -1))) {
     inputs.push_back({bias, {-1}});
     const Local own("linear", inputs, sum_around(weight));
     return own.result(shardgrad::linear(own[1], own[0], own[2], activation));

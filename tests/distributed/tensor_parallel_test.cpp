@@ -189,4 +189,23 @@ TEST(TensorParallel, RefusesWhatCannotBeSplit) {
   });
 }
 
+TEST(TensorParallel, AddsTheBiasOfASingleOutputOnce) {
+  struct Scorer : sg::nn::Module {
+    sg::Tensor forward(const sg::Tensor& x) const { return head(up(x)); }
+    sg::nn::Handle<sg::nn::Linear> up = add<sg::nn::Linear>("up", 3, 4);
+    sg::nn::Handle<sg::nn::Linear> head = add<sg::nn::Linear>("head", 4, 1);
+  };
+  support::on_ranks(2, [](sg::dist::ProcessGroup& world) {
+    sg::manual_seed(0);
+    const auto model = sg::nn::make<Scorer>();
+    const sg::Tensor expected = model(sg::ones({1, 3})).detach();
+    using enum sg::dist::TensorSplit;
+    sg::dist::parallelize(*model, world, {{"up", columns}, {"head", vocabulary}});
+    const sg::Tensor score = sg::make_whole(model(sg::ones({1, 3})));
+    EXPECT_TRUE(support::close(score, expected));
+    score.sum().backward();
+    EXPECT_EQ(model->head->bias.grad().full_tensor().item(), 1);
+  });
+}
+
 }  // namespace
