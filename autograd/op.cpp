@@ -84,13 +84,19 @@ Op::Op(std::string_view name, std::span<const Tensor> inputs)
           "{}: an input is a view of a tensor that a differentiable in-place op has changed since; "
           "take the view again",
           name_);
+    const detail::TensorImpl& owner = impl.base ? *impl.base : impl;
+    const auto& viewed = owner.stands_for_view;
+    check(!viewed || viewed->part.storage().version() == viewed->version,
+          "{}: an input is a view that had to gather split positions, and its tensor has been "
+          "written to since; take the view again, or clone it first",
+          name_);
     source_ = joined(source_, source_of(impl));
     if (source_ == Source::drawn) drawn_elements_ = input.numel();
     if (impl.tag) {
       detail::split::mark_port(input);
       if (impl.tag->term.defined()) terms_.emplace_back(&input - inputs.data(), impl.tag->term);
     }
-    if (const auto& layer = (impl.base ? *impl.base : impl).adapted_in)
+    if (const auto& layer = owner.adapted_in)
       adapted_in_ = follow_adapted_weight(name_, inputs, layer);
     // A mask's infinities are deliberate, and so is passing them on.
     if (outer_.anomaly && find_anomaly(impl.array) == Anomaly::infinity) infinity_allowed_ = true;

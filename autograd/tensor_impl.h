@@ -21,8 +21,13 @@ struct TensorImpl {
   std::shared_ptr<TensorImpl> base;  // set for a view
   std::uint32_t rewrites = 0;        // of this tensor, or of the base when the view was made
 
-  /// Gathered from the ranks where one rank would have had a view, so a write would be lost.
-  bool stands_for_view = false;
+  /// Set if this was gathered from the ranks where one rank would have had a view. A write to
+  /// either side would not reach the other.
+  struct Viewed {
+    Array part;
+    std::uint64_t version;
+  };
+  std::shared_ptr<const Viewed> stands_for_view;
 
   Source source = Source::unknown;
   std::shared_ptr<const Tag> tag;  // see split/tag.h

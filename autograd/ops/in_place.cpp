@@ -17,7 +17,8 @@ bool check_write(const char* op, const Tensor& self, const Tensor& other) {
   check(!impl.array.repeats_elements(),
         "{}: cannot write to an expanded tensor, whose elements overlap", op);
   check(!(impl.base ? *impl.base : impl).stands_for_view,
-        "{}: cannot write through a view that had to gather split positions; write to a slice, or "
+        "{}: cannot write through a view that had to gather split positions; write to a slice "
+        "without a step, or "
         "to make_whole(x)",
         op);
   if (other.defined() && !tagged(self, other)) {

@@ -56,7 +56,9 @@ Tensor whole_positions(const Tensor& x) {
 
 Tensor read_only_copy(const Tensor& x) {
   Tensor whole = whole_positions(x);
-  impl_of(whole).stands_for_view = true;
+  const Array& part = held_array(x);
+  impl_of(whole).stands_for_view =
+      std::make_shared<TensorImpl::Viewed>(TensorImpl::Viewed{part, part.storage().version()});
   return whole;
 }
 

@@ -233,6 +233,18 @@ TEST(SplitSequence, WhatWouldSeeOnlyARanksPositionsThrows) {
   });
 }
 
+TEST(SplitSequence, AGatheredViewThrowsOnceItsTensorHasChanged) {
+  on_ranks(3, [](ProcessGroup& world) {
+    const Tensor x = dist::split_context(sg::ones({6, 3}), world).clone();
+    const std::vector views{x.select(0, 1), x.slice(0, 0, 6, 2).detach(), x.unbind(0)[2]};
+    for (const Tensor& view : views) EXPECT_EQ(view.mean().item(), 1);
+    x.mul_(2);
+    for (const Tensor& view : views)
+      EXPECT_TRUE(fails_with([&] { view.mean(); }, {"take the view again"}));
+    EXPECT_EQ(x.select(0, 1).mean().item(), 2);
+  });
+}
+
 TEST(SplitSequence, AProgramsOwnSumOverTheTensorRanksCountsOnce) {
   on_ranks(4, [](ProcessGroup& world) {
     const dist::Mesh mesh(world, {{"cp", 2}, {"tp", 2}});
