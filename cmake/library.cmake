@@ -7,7 +7,7 @@ file(GLOB SHARDGRAD_PUBLIC_HEADERS CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_D
 list(REMOVE_ITEM SHARDGRAD_PUBLIC_HEADERS
   autograd/anomaly.h autograd/kept_results.h autograd/leaf.h autograd/node.h autograd/partial_sums.h
   autograd/placement.h autograd/tensor_impl.h autograd/workers.h
-  autograd/ops/class_losses.h autograd/ops/support.h
+  autograd/class_losses.h autograd/ops/support.h
   optim/gradients.h optim/offload.h optim/state_reader.h optim/whole_matrices.h
   distributed/training/choices.h distributed/training/rates.h distributed/training/reporter.h
   distributed/training/review.h distributed/training/memory_check.h distributed/training/records.h

@@ -8,7 +8,7 @@
 
 #include <array>
 
-#include "shardgrad/autograd/ops/class_losses.h"
+#include "shardgrad/autograd/class_losses.h"
 #include "shardgrad/autograd/ops/creation.h"
 #include "shardgrad/autograd/ops/elementwise.h"
 #include "shardgrad/autograd/ops/indexing.h"

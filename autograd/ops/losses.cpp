@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "shardgrad/autograd/ops/class_losses.h"
+#include "shardgrad/autograd/class_losses.h"
 #include "shardgrad/autograd/ops/creation.h"
 #include "shardgrad/autograd/ops/elementwise.h"
 #include "shardgrad/autograd/ops/indexing.h"
