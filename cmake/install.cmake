@@ -3,6 +3,8 @@
 include(GNUInstallDirs)
 include(CMakePackageConfigHelpers)
 
+# `./run course` installs this component alone, so that it need not build the programs.
+set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME library)
 install(TARGETS shardgrad shardgrad_testing EXPORT shardgrad
         INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(FILES ${PROJECT_BINARY_DIR}/include/shardgrad/shardgrad.h
@@ -23,6 +25,7 @@ configure_file(cmake/shardgrad-config.cmake.in package/shardgrad-config.cmake @O
 write_basic_package_version_file(package/shardgrad-config-version.cmake COMPATIBILITY AnyNewerVersion)
 install(DIRECTORY ${PROJECT_BINARY_DIR}/package/ DESTINATION ${package_folder})
 install(FILES cmake/find.cmake DESTINATION ${package_folder})
+set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME programs)
 
 set(CPACK_GENERATOR TGZ)
 set(CPACK_SOURCE_GENERATOR "")

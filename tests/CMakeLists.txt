@@ -57,12 +57,6 @@ endif()
 set_property(SOURCE core/layering_test.cpp PROPERTY COMPILE_DEFINITIONS
   SHARDGRAD_UMBRELLA_HEADER="${PROJECT_BINARY_DIR}/include/shardgrad/shardgrad.h")
 
-foreach(lesson IN LISTS SHARDGRAD_LESSONS)
-  add_test(NAME ${lesson} COMMAND ${lesson})
-  set_tests_properties(${lesson} PROPERTIES
-    LABELS lessons TIMEOUT 120 ENVIRONMENT OMP_WAIT_POLICY=passive)
-endforeach()
-
 if(SHARDGRAD_BUILD_PROGRAMS AND NOT SHARDGRAD_SANITIZE)
   add_test(NAME Installed.BuildsTheStarterProject COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/installed.sh
     ${PROJECT_BINARY_DIR} ${CMAKE_CXX_COMPILER} ${CMAKE_GENERATOR})
@@ -113,5 +107,6 @@ endif()
 
 if(SHARDGRAD_BUILD_PROGRAMS)
   add_subdirectory(cluster)
+  add_subdirectory(course)
 endif()
 add_subdirectory(docs)

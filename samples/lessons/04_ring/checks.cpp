@@ -1,0 +1,121 @@
+#include "grading/checks.h"
+
+#include <algorithm>
+
+#include "ring.h"
+
+namespace {
+
+using namespace course;
+using AllReduce = void (*)(const Tensor&, const ProcessGroup&);
+
+struct Cost {
+  std::int64_t sends;
+  std::int64_t floats_sent;
+  std::int64_t extra_floats_held;
+};
+
+/// Checks the sum, and returns what it cost this rank.
+Cost run(AllReduce all_reduce, std::int64_t length, const ProcessGroup& world) {
+  Tensor expected = sg::zeros({length});
+  for (int rank = 0; rank < world.size(); ++rank) expected += pattern({length}, rank);
+  const Tensor data = pattern({length}, world.rank());
+
+  const sg::dist::CommStats before = world.stats();
+  sg::reset_peak_memory_stats();
+  const std::int64_t held = sg::memory_stats().live_bytes;
+  all_reduce(data, world);
+  const Cost cost{.sends = world.stats().sends - before.sends,
+                  .floats_sent = (world.stats().bytes_sent - before.bytes_sent) / 4,
+                  .extra_floats_held = (sg::memory_stats().peak_bytes - held) / 4};
+  expect_close(data, expected, fmt::format("the sum of {} floats on {} ranks", length, world.size()));
+  return cost;
+}
+
+void check_star() {
+  for (const int ranks : {1, 2, 3, 5})
+    on_ranks(ranks, [&](ProcessGroup& world) {
+      for (const std::int64_t length : {1, 1003}) {
+        const std::int64_t sent = run(star_all_reduce, length, world).floats_sent;
+        const std::int64_t due = world.rank() == 0 ? (ranks - 1) * length : length;
+        expect(sent == due, fmt::format("in a star of {} ranks this one sent {} floats, and not {}",
+                                        ranks, sent, due));
+      }
+    });
+}
+
+void check_cut() {
+  for (const int count : {1, 2, 4, 7})
+    for (const std::int64_t length : {0, 3, 9, 28}) {
+      const std::string call = fmt::format("cutting {} floats into {}", length, count);
+      const Tensor data = pattern({length});
+      const Tensors chunks = cut(data, count);
+      expect(std::ssize(chunks) == count, fmt::format("{} gives {} chunks", call, chunks.size()));
+      expect(chunks.front().numel() - chunks.back().numel() <= 1,
+             call + " gives lengths that differ by more than 1");
+      expect(std::is_sorted(chunks.begin(), chunks.end(),
+                            [](const Tensor& a, const Tensor& b) { return a.numel() > b.numel(); }),
+             call + " should put the longer chunks first");
+      expect_close(sg::cat(chunks), data, "the joined result of " + call);
+      data += 1;
+      expect(sg::allclose(sg::cat(chunks), data), call + " gives copies, and not views");
+    }
+}
+
+void check_pass_on() {
+  for (const int ranks : {2, 3, 4})
+    on_ranks(ranks, [&](ProcessGroup& world) {
+      const int before = (world.rank() + ranks - 1) % ranks;
+      for (int round = 0; round < 3; ++round) {
+        const Tensor outgoing = pattern({50}, world.rank() + round);
+        const Tensor incoming = sg::ones({50});
+        const std::int64_t sent_before = world.stats().bytes_sent;
+        pass_on(outgoing, incoming, world);
+        expect(world.stats().bytes_sent - sent_before == 200,
+               "when pass_on returns, it should have sent `outgoing` once, and finished that");
+        expect_close(incoming, pattern({50}, before + round), "what came from the rank before");
+      }
+    });
+}
+
+void check_ring() {
+  for (const int ranks : {1, 2, 3, 5, 8})
+    on_ranks(ranks, [&](ProcessGroup& world) {
+      for (const std::int64_t length : {3, 9, 12000, 12007}) {
+        const Cost cost = run(ring_all_reduce, length, world);
+        const std::int64_t steps = 2 * (ranks - 1);
+        const std::int64_t longest = (length + ranks - 1) / ranks;
+        expect(cost.sends <= steps && cost.floats_sent <= steps * longest,
+               fmt::format("for {} floats on {} ranks, this one sent {} in {} messages; a ring sends "
+                           "at most {} in {}",
+                           length, ranks, cost.floats_sent, cost.sends, steps * longest, steps));
+        // The allocator rounds each tensor's size up a little.
+        expect(cost.extra_floats_held <= 2 * longest + 256,
+               fmt::format("for {} floats on {} ranks, this one held {} more; two chunks are enough",
+                           length, ranks, cost.extra_floats_held));
+      }
+    });
+}
+
+void measure() {
+  constexpr std::int64_t length = 1 << 16;
+  fmt::print("What the busiest rank sends, as a multiple of the data, and in how many messages\n");
+  fmt::print("ranks          star          ring\n");
+  for (const int ranks : {2, 4, 8, 16})
+    on_ranks(ranks, [&](ProcessGroup& world) {
+      const Cost star = run(star_all_reduce, length, world);
+      const Cost ring = run(ring_all_reduce, length, world);
+      if (world.rank() != 0) return;
+      fmt::print("{:5}{:8.2f} in {:2}{:8.2f} in {:2}\n", ranks, 1.0 * star.floats_sent / length,
+                 star.sends, 1.0 * ring.floats_sent / length, ring.sends);
+    });
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  return run_lesson(
+      argc, argv,
+      {{"star", check_star}, {"cut", check_cut}, {"pass_on", check_pass_on}, {"ring", check_ring}},
+      measure);
+}

@@ -1,0 +1,85 @@
+"""Builds the lessons of a students' tree, and looks at what their answers call."""
+
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+from lessons import CourseError, Lesson
+
+CORES = len(os.sched_getaffinity(0))
+
+
+def run(*command: str | Path) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace", check=False
+    )
+
+
+def configure(root: Path, build: Path) -> None:
+    # A build holds absolute paths, so that of a copied tree would compile the original's answers.
+    home = build / "made-for"
+    if home.exists() and home.read_bytes() == bytes(root):
+        return
+    shutil.rmtree(build, ignore_errors=True)
+    configured = run("cmake", "-S", root, "-B", build, "-G", "Ninja")
+    if configured.returncode != 0:
+        raise CourseError(f"CMake could not set up the build:\n{configured.stdout}")
+    home.write_bytes(bytes(root))
+
+
+def notice_replaced_answer(lesson: Lesson, build: Path) -> None:
+    """Ninja goes by dates, and an answer that was unpacked or copied in may be older than its build."""
+    answer, last_built = lesson.answer.read_bytes(), build / f"{lesson.name}.last-built"
+    if not last_built.exists() or last_built.read_bytes() != answer:
+        for compiled in build.glob(f"CMakeFiles/answer_{lesson.name}.dir/**/*.o"):
+            compiled.unlink()
+        last_built.write_bytes(answer)
+
+
+def compile_lessons(lessons: list[Lesson], build: Path) -> dict[str, str]:
+    """Returns the compiler's first errors for each lesson that does not build."""
+
+    def ninja(*chosen: Lesson) -> subprocess.CompletedProcess[str]:
+        targets = [f"lesson_{lesson.name}" for lesson in chosen]
+        return run("ninja", "-C", build, "--quiet", "-k", "0", "-j", str(CORES), *targets)
+
+    for lesson in lessons:
+        if not lesson.answer.is_file():
+            raise CourseError(f"{lesson.answer} is missing")
+        notice_replaced_answer(lesson, build)
+    if ninja(*lessons).returncode == 0:
+        return {}
+    errors = {}
+    for lesson in lessons:
+        alone = ninja(lesson)
+        if alone.returncode != 0:
+            # Ninja repeats the failed command in the line after FAILED, which only hides the error.
+            lines = re.sub(r"(?m)^FAILED: .*\n.*\n|^ninja: (Ent|build).*\n", "", alone.stdout)
+            errors[lesson.name] = "\n".join(["it does not build:", *lines.splitlines()[:30]])
+    return errors
+
+
+def forbidden_call(lesson: Lesson, build: Path) -> str | None:
+    """A library function that the compiled answer names, though it would do the student's work."""
+    listed = run("nm", "--demangle", build / f"answers/libanswer_{lesson.name}.a")
+    if listed.returncode != 0:
+        raise CourseError(listed.stdout)
+    for start in lesson.forbidden:
+        if call := re.search(rf"shardgrad::(?:ops::)?({start}\w*)", listed.stdout):
+            return f"sg::{call[1]}"
+    return None
+
+
+def build_lessons(lessons: list[Lesson], root: Path) -> dict[str, str]:
+    """Returns the reason for each lesson that cannot be graded."""
+    build = root / "build"
+    configure(root, build)
+    reasons = compile_lessons(lessons, build)
+    for lesson in lessons:
+        if lesson.name not in reasons and (call := forbidden_call(lesson, build)):
+            reasons[lesson.name] = (
+                f"{lesson.answer.name} uses {call}, which this lesson asks you to do without"
+            )
+    return reasons
