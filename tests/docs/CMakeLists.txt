@@ -1,6 +1,9 @@
 # Every C++ example of the manual is compiled: cut out as PAGE_N.inc for a file here to include, or
 # else found word for word in one of the sources that the manual quotes.
 set(quoted kernels/functors.h autograd/ops/elementwise.cpp tests/ops/rows/elementwise.cpp)
+file(GLOB given_to_students RELATIVE ${PROJECT_SOURCE_DIR}
+  ${PROJECT_SOURCE_DIR}/samples/lessons/*/*.h ${PROJECT_SOURCE_DIR}/samples/lessons/*/checks.cpp)
+list(APPEND quoted ${given_to_students})
 file(GLOB pages CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}
   ${PROJECT_SOURCE_DIR}/README.md ${PROJECT_SOURCE_DIR}/docs/*.md ${PROJECT_SOURCE_DIR}/docs/*/*.md)
 
