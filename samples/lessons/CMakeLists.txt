@@ -26,6 +26,11 @@ target_precompile_headers(grading PRIVATE grading/checks.h)
 file(GLOB lessons CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} [0-9][0-9]_*)
 foreach(lesson IN LISTS lessons)
   string(SUBSTRING ${lesson} 3 -1 name)
+  # A missing answer must not stop the other lessons from being built.
+  file(GLOB answer CONFIGURE_DEPENDS ${lesson}/${name}.cpp)
+  if(NOT answer)
+    continue()
+  endif()
   # The student's file is a library of its own, so that the grader can list what it calls.
   add_library(answer_${lesson} STATIC ${lesson}/${name}.cpp)
   target_link_libraries(answer_${lesson} PUBLIC grading)

@@ -53,7 +53,9 @@ def check_wrong_answers(tree: Tree, solved: Tree) -> int:
         batch = {f"{lesson}:{wrong['problem']}": wrong for lesson, wrong in filter(None, each)}
         for name, wrong in batch.items():
             lesson = name.partition(":")[0]
-            tree.answer(lesson).write_text(edited(solved.answer(lesson).read_text(), wrong["edits"]))
+            tree.answer(lesson).write_text(
+                edited(solved.answer(lesson).read_text(), wrong["edits"])
+            )
         for test in tree.grade(*batch)["tests"]:
             wrong, message = batch[test["name"]], test["output"].rpartition("\nHint:")[0]
             expect(

@@ -28,7 +28,8 @@ Cost run(AllReduce all_reduce, std::int64_t length, const ProcessGroup& world) {
   const Cost cost{.sends = world.stats().sends - before.sends,
                   .floats_sent = (world.stats().bytes_sent - before.bytes_sent) / 4,
                   .extra_floats_held = (sg::memory_stats().peak_bytes - held) / 4};
-  expect_close(data, expected, fmt::format("the sum of {} floats on {} ranks", length, world.size()));
+  expect_close(data, expected,
+               fmt::format("the sum of {} floats on {} ranks", length, world.size()));
   return cost;
 }
 
@@ -85,14 +86,16 @@ void check_ring() {
         const Cost cost = run(ring_all_reduce, length, world);
         const std::int64_t steps = 2 * (ranks - 1);
         const std::int64_t longest = (length + ranks - 1) / ranks;
-        expect(cost.sends <= steps && cost.floats_sent <= steps * longest,
-               fmt::format("for {} floats on {} ranks, this one sent {} in {} messages; a ring sends "
-                           "at most {} in {}",
-                           length, ranks, cost.floats_sent, cost.sends, steps * longest, steps));
+        expect(
+            cost.sends <= steps && cost.floats_sent <= steps * longest,
+            fmt::format("for {} floats on {} ranks, this one sent {} in {} messages; a ring sends "
+                        "at most {} in {}",
+                        length, ranks, cost.floats_sent, cost.sends, steps * longest, steps));
         // The allocator rounds each tensor's size up a little.
-        expect(cost.extra_floats_held <= 2 * longest + 256,
-               fmt::format("for {} floats on {} ranks, this one held {} more; two chunks are enough",
-                           length, ranks, cost.extra_floats_held));
+        expect(
+            cost.extra_floats_held <= 2 * longest + 256,
+            fmt::format("for {} floats on {} ranks, this one held {} more; two chunks are enough",
+                        length, ranks, cost.extra_floats_held));
       }
     });
 }

@@ -30,7 +30,7 @@ def configure(root: Path, build: Path) -> None:
 
 
 def notice_replaced_answer(lesson: Lesson, build: Path) -> None:
-    """Ninja goes by dates, and an answer that was unpacked or copied in may be older than its build."""
+    """Ninja goes by dates, but an answer that was unpacked may be older than the last build."""
     answer, last_built = lesson.answer.read_bytes(), build / f"{lesson.name}.last-built"
     if not last_built.exists() or last_built.read_bytes() != answer:
         for compiled in build.glob(f"CMakeFiles/answer_{lesson.name}.dir/**/*.o"):
@@ -46,10 +46,8 @@ def compile_lessons(lessons: list[Lesson], build: Path) -> dict[str, str]:
         return run("ninja", "-C", build, "--quiet", "-k", "0", "-j", str(CORES), *targets)
 
     for lesson in lessons:
-        if not lesson.answer.is_file():
-            raise CourseError(f"{lesson.answer} is missing")
         notice_replaced_answer(lesson, build)
-    if ninja(*lessons).returncode == 0:
+    if not lessons or ninja(*lessons).returncode == 0:
         return {}
     errors = {}
     for lesson in lessons:
@@ -76,7 +74,9 @@ def build_lessons(lessons: list[Lesson], root: Path) -> dict[str, str]:
     """Returns the reason for each lesson that cannot be graded."""
     build = root / "build"
     configure(root, build)
-    reasons = compile_lessons(lessons, build)
+    absent = [lesson for lesson in lessons if not lesson.answer.is_file()]
+    reasons = {lesson.name: f"{lesson.answer} is missing" for lesson in absent}
+    reasons |= compile_lessons([lesson for lesson in lessons if lesson not in absent], build)
     for lesson in lessons:
         if lesson.name not in reasons and (call := forbidden_call(lesson, build)):
             reasons[lesson.name] = (

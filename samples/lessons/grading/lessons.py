@@ -37,7 +37,9 @@ class Lesson:
 def read_lesson(path: Path) -> Lesson:
     try:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        problems = [Problem(row["name"], row["points"] + 0, row["hint"]) for row in table["problem"]]
+        problems = [
+            Problem(row["name"], row["points"] + 0, row["hint"]) for row in table["problem"]
+        ]
         forbidden, borrows = table.get("forbidden", []), table.get("borrows", [])
         return Lesson(path.parent, table["title"], problems, forbidden, borrows)
     except KeyError as error:

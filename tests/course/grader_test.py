@@ -1,0 +1,97 @@
+#!/usr/bin/env python3
+"""What students and teachers really do to a tree costs only what it should, and loses nothing."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from trees import WRITER, Tree, expect, failures
+
+RING = "04_ring"
+
+
+def starting_with(solution: str, function: str, statement: str) -> str:
+    body = solution.index("{\n", solution.index(f" {function}(")) + 2
+    return solution[:body] + statement + "\n" + solution[body:]
+
+
+def check_mishaps(tree: Tree, solution: str) -> None:
+    """Each befalls the star alone, so the lesson's other problems keep their points."""
+    mishaps = {
+        "std::raise(SIGSEGV);": "crashed: Segmentation fault",
+        "std::vector<int>(1)[5] = 0;": "crashed: Aborted",
+        "if (world.size() > 1) world.recv(data, world.rank() == 0);": "rank",
+        'std::puts("passed"); for (;;) pause();': "stopped after 15 seconds",
+        "std::_Exit(0);": "exited before the checks had finished",
+        "for (;;) std::puts(std::string(9999, '\\xff').c_str());": "printing too much",
+        "for (;;) new std::vector<char>(1 << 26);": "more than 2 GB",
+    }
+    for statement, says in mishaps.items():
+        includes = "#include <csignal>\n#include <cstdio>\n#include <unistd.h>\n"
+        tree.answer(RING).write_text(
+            includes + starting_with(solution, "star_all_reduce", statement)
+        )
+        seconds = "15" if "seconds" in says else "120"
+        report = tree.grade("4:star", "4:cut", "--timeout", seconds)
+        star, cut = report["tests"]
+        expect(
+            star["score"] == 0 and says in star["output"], f"{statement} {star['output'][-500:]}"
+        )
+        expect("Hint: " in star["output"] and cut["score"] == 2, f"{statement} {cut['output']}")
+
+
+def check_compile_error(tree: Tree, solution: str, results: Path) -> None:
+    tree.answer(RING).write_text(solution + "oops\n")
+    report = tree.grade("--gradescope", str(results))
+    expect((report["score"], report["total"]) == (10, 20), "a compile error cost another lesson")
+    expect("oops" in report["tests"][-1]["output"], "the compiler's error is not shown")
+    expect(json.loads(results.read_text()) == report, "results.json differs from --json")
+
+
+def check_submission(tree: Tree, solution: str) -> None:
+    """A file from an archive has its old date, and one from Windows its line ends and mark."""
+    tree.answer(RING).write_text(solution, encoding="utf-8-sig", newline="\r\n")
+    expect(tree.grade("04_ring/ring.cpp")["score"] == 10, "an answer saved on Windows loses points")
+    tree.answer(RING).write_text(starting_with(solution, "star_all_reduce", "return;"))
+    os.utime(tree.answer(RING), (0, 0))
+    expect(tree.grade("ring")["score"] == 8, "an older file got the points of the one before")
+
+
+def check_copied_tree(tree: Tree, solution: str) -> None:
+    original = tree.root
+    tree.root = Path(shutil.copytree(original, original.with_name("a copy")))
+    tree.answer(RING).write_text(solution)
+    expect(tree.grade("04")["score"] == 10, "a copied tree was graded on the original's answers")
+
+
+def check_refusals(tree: Tree) -> None:
+    for word, says in {"44": "there are 01_strides, 04_ring", "4:tree": "it has star, cut"}.items():
+        refused = tree.run(word)
+        expect(refused.returncode == 2 and says in refused.stderr, f"{word}: {refused.stderr}")
+    tree.answer(RING).write_text("a student's work")
+    again = subprocess.run([*WRITER, str(tree.root)], capture_output=True, text=True, check=False)
+    expect(again.returncode != 0 and "is not empty" in again.stderr, f"rewriting: {again.stderr}")
+    expect(tree.answer(RING).read_text() == "a student's work", "an answer was overwritten")
+    tree.answer(RING).unlink()
+    report = tree.grade("4")
+    expect(report["score"] == 0 and "is missing" in report["tests"][0]["output"], "a missing file")
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        tree = Tree(Path(scratch, "tree"), Path(sys.argv[1]), "--solutions", "--lessons", "1", "4")
+        solution = tree.answer(RING).read_text()
+        check_compile_error(tree, solution, Path(scratch, "results/results.json"))
+        check_mishaps(tree, solution)
+        check_submission(tree, solution)
+        check_copied_tree(tree, solution)
+        check_refusals(tree)
+    sys.exit(1 if failures else 0)
+
+
+if __name__ == "__main__":
+    main()
