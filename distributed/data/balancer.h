@@ -13,7 +13,8 @@ class Balancer {
  public:
   explicit Balancer(dist::ProcessGroup group) : group_(std::move(group)), speeds_(group_.size()) {}
 
-  /// Equal until every rank has been measured. No rank gets nothing, or it could not be again.
+  /// This rank's share of `total` samples. Shares are equal until every rank has been measured.
+  /// After that each rank gets at least one sample, so that its speed can still be measured.
   Share share_of(std::int64_t total) const;
 
   void begin_step();

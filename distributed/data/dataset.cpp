@@ -127,7 +127,8 @@ Dataset Dataset::cache() const {
       return entries[index];
     }
   };
-  // Each rank first meets a sample in another step, so its random numbers must not follow the step.
+  // The step in which a sample is first fetched depends on the rank. So the random numbers of that
+  // fetch depend only on the seed and the sample's index.
   const auto fetch = [source = *this,
                       seed = detail::Generator::current().counters.seed](std::int64_t index) {
     detail::Generator numbers{.counters = {seed}};

@@ -15,7 +15,9 @@ namespace shardgrad::dist {
 /// function below may return a pair or a vector.
 class Dataset {
  public:
+  /// The numbers of some samples, each from 0 to `size() - 1`.
   using Indices = std::vector<std::int64_t>;
+  /// The tensors of one sample, or of several that are stacked along dimension 0.
   using Tensors = std::vector<Tensor>;
   /// Returns the inputs and the targets of the samples listed, each stacked along dimension 0.
   /// A loader's workers call it from several threads at once.
@@ -37,9 +39,12 @@ class Dataset {
                             std::function<std::pair<Tensor, Tensor>(std::int64_t index)> fetch);
   static Dataset per_sample(std::int64_t size, std::function<Tensors(std::int64_t index)> fetch);
 
+  /// The number of samples.
   std::int64_t size() const { return size_; }
+  /// Fetches these samples, with each of their tensors stacked along dimension 0. It throws for an
+  /// index that is out of range.
   Tensors get_all(const Indices& indices) const;
-  /// For samples of two tensors.
+  /// `get_all` as a pair of inputs and targets. It throws unless a sample has two tensors.
   std::pair<Tensor, Tensor> get(const Indices& indices) const;
 
   /// Passes the stacked samples through `transform` whenever they are fetched.

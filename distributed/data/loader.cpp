@@ -129,13 +129,15 @@ class Epoch {
     return batch;
   }
 
-  /// Returns what gives `batch` these rows of the global batch, on any thread.
+  /// Returns a function that fills `batch` with these rows of the global batch. Any thread may call
+  /// it.
   std::function<Batch()> fetcher(Batch batch, Share rows) {
     std::vector<std::int64_t> indices;
     for (std::int64_t i = rows.first; i < rows.end(); ++i)
       indices.push_back(sampler_[requested_ + i]);
     batch.first_sample_ = rows.first;
-    // A dataset that augments its samples draws by their positions too, apart from the model.
+    // A dataset that augments its samples also draws random numbers by their positions in the
+    // batch, but under another key than the model's.
     Generator generator;
     generator.counters = Generator::current().counters;
     generator.enter_batch(BatchPosition{~batch.step_, rows.first, rows.count});
@@ -143,7 +145,8 @@ class Epoch {
 
     return [=, &dataset = loader_->dataset, device = loader_->options.device] {
       const Scoped numbers(Generator::current(), generator);
-      // Only the model's draws make a later loader with this seed go on to fresh numbers.
+      // A later loader with this seed gets fresh random numbers only if the model has drawn some in
+      // this loop, so the dataset's draws are not counted.
       const Scoped<std::uint64_t> uncounted(LoopHistory::current().draws_in_batches, 0);
       const std::vector<Tensor> tensors = dataset.get_all(indices);
       Batch filled = batch;
@@ -159,8 +162,8 @@ class Epoch {
     return fetcher(describe(share.count, total), share.or_filler());
   }
 
-  /// The ranks take one microbatch each in every round. One for which none is left repeats the
-  /// first as filler, and so uses no parameter that the others leave alone.
+  /// The ranks take one microbatch each in every round. A rank for which none is left repeats the
+  /// batch's first microbatch as filler, so it uses no parameter that the real samples do not use.
   std::function<Batch()> microbatch_fetcher(std::int64_t total) {
     const std::int64_t size = loader_->options.microbatch;
     std::vector<std::function<Batch()>> parts;

@@ -20,30 +20,34 @@ class Epoch;
 
 namespace shardgrad::dist {
 
-/// This rank's share of one global batch. One of two tensors unpacks as
-/// `auto [inputs, targets, weight]`.
+/// This rank's share of one global batch. A batch of two tensors unpacks as `auto [inputs, targets,
+/// weight]`.
 class Batch {
  public:
-  /// The dataset's first tensor, and its second if it has one.
+  /// The dataset's first tensor, with a row for each sample.
   Tensor inputs;
+  /// The dataset's second tensor; undefined if it has only one.
   Tensor targets;
   /// Multiply a mean loss by it, and the average over the ranks is the mean over the global batch.
   /// It is 1 unless the shares differ.
   double weight = 1;
-  /// 0 if the share is empty. The tensors then hold one filler sample, of weight 0, so that this
-  /// rank runs the same collectives as the others.
+  /// The samples in this share. If there are none, the tensors hold one filler sample, of weight 0,
+  /// so that this rank runs the same collectives as the others.
   std::int64_t samples = 0;
-  /// Those of all ranks.
+  /// The samples in the shares of all ranks together.
   std::int64_t global_samples = 0;
   /// The loader's option `microbatch`. If that is set, only the batch's parts have tensors.
   std::int64_t microbatch_size = 0;
 
-  /// Under that option, the `count` that `microbatch` takes. It is the same on every rank.
+  /// With the loader's option `microbatch`, the number of parts, which is the same on every rank.
+  /// Without it, 0.
   std::int64_t microbatches() const { return std::ssize(parts_); }
-  /// Part `index` of `count`, weighted so that the parts' losses add up to this batch's.
-  /// Random numbers follow it until the next part or batch is taken.
+  /// Part `index` of `count`, weighted so that the parts' losses add up to this batch's. Until the
+  /// next part or batch is taken, random ops such as dropout draw the numbers of this part's
+  /// samples.
   Batch microbatch(std::int64_t index, std::int64_t count) const;
 
+  /// A copy of the batch whose tensors are on `device`.
   Batch to(Device device) const;
 
   /// The dataset's tensors by their positions.
@@ -57,6 +61,7 @@ class Batch {
     return tensors;
   }
 
+  /// Serves structured bindings: 0 is `inputs`, 1 is `targets` and 2 is `weight`.
   template <std::size_t Index>
   auto get() const {
     expect_own_tensors();
@@ -80,11 +85,13 @@ class Batch {
   bool padded_ = false;
 };
 
+/// Which samples make up each of a `DataLoader`'s batches, and how they are fetched.
 struct DataLoaderOptions {
   /// Samples per step over all ranks. It need not be a multiple of their number.
   std::int64_t global_batch = 1;
   /// A new order in each epoch, the same on every rank.
   bool shuffle = false;
+  /// Seeds the order of the samples, and their random numbers inside the loop.
   std::uint64_t seed = 0;
   /// Skips an epoch's last batch if it is short.
   bool drop_last = false;
@@ -92,7 +99,7 @@ struct DataLoaderOptions {
   bool endless = false;
   /// Threads that fetch ahead, and last as long as the loader. With none, the caller fetches.
   int num_workers = 0;
-  /// Batches in waiting for each worker.
+  /// How many batches each worker fetches ahead.
   int prefetch_factor = 2;
   /// Where batches are moved. Copies to a GPU go through pinned memory, and nobody waits for them.
   std::optional<Device> device;
@@ -101,8 +108,8 @@ struct DataLoaderOptions {
   /// One for each sample. Samples are then drawn with replacement, each with a chance in proportion
   /// to its weight. An epoch still has as many draws as the dataset has samples.
   std::vector<double> sample_weights;
-  /// Say so if samples are padded at the end of dimension 1, to a length that depends on which of
-  /// them come together. A position's dropout then does not depend on that length.
+  /// Set it if samples are padded at the end of dimension 1, to a length that depends on the other
+  /// samples in their batch. A position's dropout then does not depend on that length.
   bool padded = false;
   /// Cuts the global batch into microbatches of this many consecutive samples, and gives number c
   /// to rank c mod N. Each is fetched by itself, so it is the same on any number of ranks. An exact
@@ -116,10 +123,14 @@ class DataLoader {
  public:
   DataLoader(Dataset dataset, const ProcessGroup& group, DataLoaderOptions options);
 
+  /// A position in one loop over the loader, for a range-based `for`.
   class Iterator {
    public:
+    /// The current batch. It waits until that has been fetched.
     const Batch& operator*();
+    /// Goes on to the next batch. With the option `balance` it is a collective.
     Iterator& operator++();
+    /// Whether the epoch has ended.
     bool operator==(std::default_sentinel_t /*end*/) const;
 
    private:
@@ -131,16 +142,21 @@ class DataLoader {
 
   /// Each loop is the next epoch, or the rest of the one whose position was loaded.
   Iterator begin();
+  /// What an iterator equals once its epoch has ended.
   static std::default_sentinel_t end() { return {}; }
 
   /// Batches per epoch.
   std::int64_t size() const;
   /// The epoch of the next loop.
   std::int64_t epoch() const;
+  /// Makes the next loop that epoch, from its start. If it is the next epoch already, a loaded
+  /// position is kept.
   void set_epoch(std::int64_t epoch);
 
   /// The position after the latest batch, in samples, so it loads on any number of ranks.
   StateDict state_dict() const;
+  /// Makes the next loop go on from a saved position. It throws if the seed or the dataset's size
+  /// differs.
   void load_state_dict(const StateDict& state);
 
  private:
@@ -149,8 +165,10 @@ class DataLoader {
 
 }  // namespace shardgrad::dist
 
+/// @cond
 template <>
 struct std::tuple_size<shardgrad::dist::Batch> : std::integral_constant<std::size_t, 3> {};
 template <std::size_t Index>
 struct std::tuple_element<Index, shardgrad::dist::Batch>
     : std::tuple_element<Index, std::tuple<shardgrad::Tensor, shardgrad::Tensor, double>> {};
+/// @endcond

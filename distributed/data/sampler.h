@@ -8,8 +8,11 @@
 
 namespace shardgrad::dist {
 
+/// How a `DistributedSampler` orders the samples.
 struct DistributedSamplerOptions {
+  /// A new random order in each epoch. If false, the samples come in the order of their indices.
   bool shuffle = true;
+  /// With the epoch, it decides the order. Every rank must give the same one.
   std::uint64_t seed = 0;
   /// Drops the last few samples, so that all ranks get equally many.
   bool drop_last = false;
@@ -25,6 +28,8 @@ class DistributedSampler {
   DistributedSampler(std::int64_t size, const ProcessGroup& group,
                      DistributedSamplerOptions options = {});
 
+  /// Chooses the epoch whose order is given; at first it is 0. Without this call, the order
+  /// repeats.
   void set_epoch(std::int64_t epoch);
   /// This rank's samples: every Nth of the order. None is repeated to even out the ranks.
   std::vector<std::int64_t> indices() const;
@@ -43,11 +48,12 @@ class DistributedSampler {
 
 /// A count of samples or tokens over all ranks.
 struct GlobalCount {
-  std::int64_t total;
-  int ranks;
+  std::int64_t total;  ///< the sum of the ranks' counts
+  int ranks;           ///< the size of the group
 
-  /// Multiply a mean loss over `count` of the items by it, and the sum over microbatches, averaged
-  /// over the ranks, is the mean over all items.
+  /// The factor for a mean loss over `count` of the items: ranks * count / total. The weighted
+  /// losses, summed over microbatches and averaged over the ranks, are then the mean over all
+  /// items.
   double weight(std::int64_t count) const {
     return total == 0 ? 0 : static_cast<double>(ranks * count) / static_cast<double>(total);
   }

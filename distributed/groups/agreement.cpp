@@ -95,7 +95,8 @@ void Agreement::call_the_roll(const std::vector<int>& late, Clock::time_point de
   throw_stalled(late.empty() ? peers_ : late);
 }
 
-/// Some ranks announced a collective that then went well. To empty that channel, all do it.
+/// Some ranks announced a collective that then went well, and their messages are still waiting. To
+/// empty that channel, every rank announces the collective and receives from all the others.
 void Agreement::clear_announcements(const Signature& announced) {
   announcer_.announce(announced);
   Exchange exchange;
@@ -149,7 +150,7 @@ std::vector<Note> Agreement::compare(Exchange exchange, const Signature& own,
     std::optional<Signature>& doing = by_rank[exchange.receives[i].peer];
     if (heard[i].signature != Signature() && doing.value_or(own) == own) doing = heard[i].signature;
   }
-  // One whose signature came has arrived, even if it gave up before it took ours.
+  // A peer whose signature came has arrived, even if it gave up before it received this rank's.
   const auto silent = [&](int peer) { return !by_rank[peer]; };
   if (std::ranges::any_of(absent, silent)) std::erase_if(absent, std::not_fn(silent));
   const char* advice = own.kind == Collective::send
@@ -181,7 +182,8 @@ std::int64_t Agreement::highest(std::int64_t value) {
   return value;
 }
 
-/// Returns the ranks of the world that were too late.
+/// Runs an exchange, at the speed of the simulated link if there is one. Returns the world ranks of
+/// the peers that missed the deadline.
 std::vector<int> Agreement::run(Exchange& exchange, Clock::time_point deadline) {
   const Clock::time_point started = Clock::now();
   std::vector<int> late;

@@ -11,25 +11,27 @@ namespace shardgrad::detail {
 /// How the ranks of a group make sure that they are in the same collective, and name the rank that
 /// is not. It is used on the group's thread only.
 ///
-/// In round k each rank tells the one 2^k places on what it does, and whether it has heard of a
-/// difference. After log2(N) rounds all have heard from all, if at second hand. Only if something
-/// is wrong does each rank send to every other, to say who did what.
+/// In round k, each rank sends its signature to the rank 2^k places after it, and says whether it
+/// has heard of a difference. After log2(N) rounds, every rank has heard from every other, directly
+/// or through others. Only if something is wrong does each rank send to every other, so that the
+/// error can say who did what. That is the roll call.
 class Agreement {
  public:
-  /// For collectives, for messages to a higher rank, for those to a lower one, and to announce.
+  /// The channels that a group takes: one for collectives, one for sends to a higher rank, one for
+  /// sends to a lower rank, and the announcer's.
   static constexpr int channels = 3 + Announcer::channels;
 
   Agreement(Transport& transport, const std::vector<int>& members, int channel,
             std::chrono::duration<double> timeout);
 
-  /// The same on all ranks of the group, and different for any other group of one of them.
+  /// Identifies the group: it is the same on all its ranks, and differs for their other groups.
   std::array<int, 3> key() const { return {channel_, members_[0], members_[1]}; }
 
   /// Returns when all ranks have come with the same signature, or throws.
   void reach(const Job& job);
-  /// After that, a round of the collective's own messages, between ranks of the group.
+  /// After `reach`: runs a round of the collective's data, whose peers are ranks of the group.
   void move_data(Exchange& exchange);
-  /// Also after that: the highest of the ranks' values.
+  /// After `reach`: returns the highest of the ranks' values.
   std::int64_t highest(std::int64_t value);
 
   /// Tells all peers, on every channel where they could wait for this rank, that it has left. It
@@ -40,7 +42,7 @@ class Agreement {
   int size() const { return static_cast<int>(members_.size()); }
   Clock::time_point deadline() const { return Clock::now() + timeout_; }
   double seconds() const { return std::chrono::duration<double>(timeout_).count(); }
-  /// A message for each peer.
+  /// Appends to `messages` one for each peer.
   void address(std::vector<Message>& messages, Bytes bytes, int channel) const;
   Exchange round(int distance, Bytes sent, Bytes received) const;
 

@@ -5,6 +5,9 @@
 
 #include "shardgrad/kernels/cpu/combine.h"
 
+// The collectives on the host. Start at `all_reduce`, which is a `reduce_scatter` and then an
+// all-gather (`share_parts`). `ring_all_reduce` takes the same two steps between neighbours only.
+// Each `Exchange` is one round, whose sends and receives all run at once.
 namespace shardgrad::detail {
 namespace {
 
@@ -13,6 +16,7 @@ constexpr std::size_t bytes_per_round = std::size_t{4} << 20U;
 /// About what a network carries in the time that one message costs.
 constexpr std::size_t small_bytes = 4096;
 
+/// The `count` bytes from `first` on, or as many of them as exist.
 Bytes window(Bytes bytes, std::size_t first, std::size_t count) {
   first = std::min(first, bytes.size());
   return bytes.subspan(first, std::min(count, bytes.size() - first));
@@ -62,8 +66,8 @@ bool HostAlgorithms::is_small(Bytes own) const {
   return size_ > few_ranks && own.size() <= small_bytes;
 }
 
-/// Bruck's algorithm: a rank holds the values of itself and the next ranks, and in each round
-/// doubles them with those of the first rank that it lacks.
+/// Bruck's algorithm. A rank holds its own values and those of the ranks that follow it. In each
+/// round it receives all that the first rank it lacks is holding, which doubles what it holds.
 std::vector<Bytes> HostAlgorithms::gather_small(Bytes own) {
   landing_.resize(std::max(landing_.size(), own.size() * size_));
   const auto values = [&](int first, int count) {

@@ -31,7 +31,7 @@ bool Announcer::finish(std::int64_t number, Clock::time_point deadline) {
   const std::scoped_lock lock(mutex_);
   std::future<void>& sending = sending_[number % 2];
   if (sending.wait_until(deadline) != std::future_status::ready) return false;
-  sending = {};  // if it failed, so did the receiving from that peer, which has reported it
+  sending = {};  // a send that failed has been reported by the receive from the same peer
   return true;
 }
 
@@ -46,7 +46,7 @@ void Announcer::send(const Signature& signature) {
   });
 }
 
-// It never sleeps for longer than the patience, so a collective that begins need not wake it.
+// This thread never sleeps for longer than the patience, so `begin` need not wake it.
 void Announcer::patrol(const std::stop_token& stop) {
   std::condition_variable_any stopped;
   std::unique_lock lock(mutex_);

@@ -15,23 +15,23 @@ namespace shardgrad::detail {
 /// The message with which ranks agree on a collective.
 struct Note {
   Signature signature;
-  /// Some rank that the sender has heard of is doing something else, or is gone.
+  /// Not 0 if the sender has heard of a rank that is doing something else, or is gone.
   std::int32_t differs = 0;
-  /// Some such rank has announced the collective before this one.
+  /// Not 0 if the sender has heard of a rank that announced the previous collective.
   std::int32_t announced = 0;
 
   Bytes bytes() { return std::as_writable_bytes(std::span(this, 1)); }
 };
 
-/// A deadline for what must not have one.
+/// The timeout of a wait that must not time out.
 inline constexpr std::chrono::years for_ever(100);
 
-/// Tells all ranks of a group which collective this one is in, once it has waited there for long. A
-/// rank that waits for an absent one cannot answer questions, so without this the first rank to
+/// Tells all ranks of a group which collective this rank is in, once it has waited there for long.
+/// A rank that waits for an absent one cannot answer questions, so without this the first rank to
 /// time out could not tell who is absent and who is only waiting.
 ///
-/// The messages stay on offer until the peers take them. If all goes well after all, that happens
-/// during the next collective, so odd and even collectives have a channel each.
+/// The messages wait until the peers receive them. If the slow collective succeeds, the peers do
+/// that only during the next collective, so odd and even collectives have a channel each.
 class Announcer {
  public:
   static constexpr int channels = 2;
@@ -49,7 +49,7 @@ class Announcer {
   /// Announces the collective when the patience is over, unless `end` comes first.
   void begin(const Signature& signature);
   void end();
-  /// At once, unless that has been done.
+  /// Announces the collective at once, unless it has been announced already.
   void announce(const Signature& signature);
   bool has_announced(std::int64_t number);
   /// Waits until the peers have taken the announcement. False if they did not in time.

@@ -7,6 +7,10 @@
 #include "shardgrad/kernels/launch.h"
 #include "shardgrad/kernels/same_bits.h"
 
+// The path of a collective. A method such as `all_reduce` counts the call, and describes it in a
+// `Signature`. `submit` queues it on the group's stream, and returns a `Work` at once. On the
+// stream's thread, `carry_out` first checks that all ranks have the same signature (agreement.h),
+// and then moves the data: on the host (algorithms.h), or on a GPU (gpu_lane.h).
 namespace shardgrad::detail {
 
 using dist::CommStats;
@@ -15,9 +19,9 @@ using dist::Work;
 
 namespace {
 
-constexpr int most_channels = 32767;  // the tags that every MPI has
+constexpr int most_channels = 32767;  // a channel is an MPI tag, and MPI promises only so many
 
-/// What a rank sends in NCCL's ring algorithms.
+/// The bytes that a rank sends in NCCL's ring algorithms, which NCCL itself does not report.
 std::int64_t ring_traffic(const Job& job, int rank, int size) {
   if (!job.routes.empty()) {
     std::int64_t sent = -job.routes[rank].sent.size;
@@ -258,7 +262,8 @@ void Communicator::sum_parts_over_ranks(const Array& own, const Array& all) {
   reduce_scatter(own, all, ReduceOp::sum, "split positions").wait();
 }
 
-// As one collective, a rank's send and its receive cannot wait for each other around the ring.
+// The send and the receive are one collective. As two calls they could deadlock, with every rank of
+// the ring waiting in its send.
 std::function<void()> Communicator::pass_to_next(const Array& sent, const Array& received,
                                                  std::string_view label) {
   count(&CommStats::all_to_alls);
@@ -341,7 +346,8 @@ Work Communicator::submit(Signature signature, const Array& input, const Array& 
   submitted->done = stream_.submit([this, job, arrays = submitted->arrays, after = issued.after,
                                     run = std::move(issued.run)] { carry_out(job, after, run); });
   if (history_) {
-    // A trace shows how long the ranks waited for each other, so there they do wait.
+    // A trace shows how long the ranks waited for each other, so a traced collective always waits
+    // for the ranks to agree, as one that was not foreseen does.
     if (!history_->add(signature) || job.recording) surprise_ = submitted->done;
     submitted->surprise = surprise_;
   }

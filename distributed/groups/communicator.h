@@ -12,11 +12,13 @@
 
 namespace shardgrad::detail {
 
+/// The state behind a `Work`: one collective that has been queued.
 struct Submitted {
   Event done;
   std::vector<Array> arrays;  // so that the waiting thread frees them, at a predictable moment
-  std::unique_ptr<GpuTicket> ticket;  // with NCCL, it has the arrays instead
-  /// The group's last collective, up to this one, that its `History` did not foresee.
+  std::unique_ptr<GpuTicket> ticket;  // with NCCL only; it then holds the arrays
+  /// The `done` of the group's latest collective, up to this one, that its `History` did not
+  /// foresee. NCCL is not given this collective before the ranks have agreed on that one.
   Event surprise;
 };
 
@@ -25,7 +27,8 @@ struct Waiting {
   static Waiting& of_this_rank();
 
   std::chrono::duration<double> total{};
-  /// The host normally runs ahead of a GPU. To measure, it has to keep in step.
+  /// Makes `wait` synchronise with the GPU. The host normally runs ahead of the card, and its clock
+  /// then says nothing about the time spent waiting.
   bool in_step_with_gpu = false;
 };
 
@@ -36,11 +39,12 @@ struct JobSettings {
   int local_size;
 };
 
-/// What stands behind a ProcessGroup: it runs collectives in order on a stream, and checks, times
-/// and counts them in one way for every back end.
+/// The implementation of a `ProcessGroup`: it runs collectives in order on a stream, and checks,
+/// times and counts them in one way for every back end.
 ///
-/// All of a rank's groups share one transport, each on its own channels. Sending to a peer is a
-/// broadcast in a group of two that is made on first use, so it holds up nothing else.
+/// All of a rank's groups share one transport, each on its own channels. A send to a peer is a
+/// broadcast in a group of two, which is made on first use and has its own stream. So a send that
+/// waits for its receive holds up no collective, and no send to another peer.
 class Communicator final : public ShardGroup {
  public:
   static std::shared_ptr<Communicator> world(std::shared_ptr<Transport> transport,
@@ -63,7 +67,7 @@ class Communicator final : public ShardGroup {
   dist::Work all_gather(const Array& whole, const Array& own, std::string_view label);
   /// Every rank's `own`, of any length, as one flat array.
   Array gather_unequal(const Array& own, std::string_view label) override;
-  /// The same for bytes on the host, which only rank 0 gets.
+  /// Gives rank 0 every rank's `own`, which is bytes on the host. The other ranks get nothing.
   std::vector<Array> gather_to_first(const Array& own, std::string_view label);
   dist::Work all_to_all(const Array& output, const Array& input, std::string_view label);
   std::vector<Array> exchange_unequal(const Array& input, const std::vector<std::int64_t>& counts,
@@ -72,7 +76,7 @@ class Communicator final : public ShardGroup {
                             std::string_view label);
   dist::Work broadcast(const Array& data, int source, std::string_view label);
   dist::Work barrier(std::string_view label);
-  /// This rank is one of the two.
+  /// A send if this rank is `from`, and a receive if it is `to`.
   dist::Work transfer(const Array& data, int from, int to, std::string_view label);
   void sum_over_ranks(const Array& array) override;
   void gather_from_ranks(const Array& all, const Array& own) override;
@@ -81,14 +85,16 @@ class Communicator final : public ShardGroup {
                                      std::string_view label) override;
 
   std::shared_ptr<Communicator> split(int color, int key);
-  /// The same ranks, for another thread to use. Its calls are not in this group's statistics.
+  /// A new group of the same ranks, for another thread to use. Its calls are not in this group's
+  /// statistics.
   std::shared_ptr<Communicator> twin();
-  /// The world's last call. A rank that still expects something of this one learns at once.
+  /// The world's last call: tells the other ranks that this one has finished, and waits for them. A
+  /// rank that still expects a collective of this one then throws at once.
   void leave();
 
  private:
   struct Counters;
-  /// What the world keeps until it leaves.
+  /// The groups that have been split off, which the world keeps alive until it leaves.
   struct Family {
     std::vector<std::shared_ptr<Communicator>> groups;
     int next_channel = 0;

@@ -13,7 +13,8 @@ using autograd::Op;
 using detail::check;
 namespace split = detail::split;
 
-/// Every function here is linear, so its backward is another one, applied to the gradient.
+/// Every collective here is a linear function, so its backward is another linear function, which is
+/// applied to the gradient.
 using Linear = std::function<Tensor(const Tensor&)>;
 
 /// Whether the ranks' gradients are added up in backward.
@@ -73,11 +74,12 @@ Linear scattered(const ProcessGroup& group, std::int64_t dim) {
   };
 }
 
-// What precedes a message. The sizes follow.
+// The fields of the header that is sent ahead of a tensor. The tensor's sizes come last.
 enum Header : std::uint8_t { dtype_field, gradient_field, dims_field, first_size };
 constexpr std::int64_t header_length = first_size + Shape::max_dims;
 
-/// Waiting would deadlock two ranks that send to each other. A failure shows in the next call.
+/// Sends a copy without waiting, since waiting would deadlock two ranks that send to each other. If
+/// the send fails, the next send to that rank fails too.
 void post(const Tensor& x, int destination, const ProcessGroup& group, const char* label) {
   static_cast<void>(group.send_async(x.clone(), destination, label));
 }
@@ -143,7 +145,7 @@ Tensor recv(int source, const ProcessGroup& group, Device device) {
       fetch({header_length}, {.dtype = int64}, source, group, "a tensor's shape")
           .to_vector<std::int64_t>();
   const Shape shape(&header[first_size], &header[first_size] + header[dims_field]);
-  // Backward runs only ops that lead to a leaf.
+  // Backward runs only ops that lead to a leaf, so this op gets an empty leaf as its input.
   Op op("recv", {empty({0}, {.requires_grad = header[gradient_field] != 0})});
   check(op.needs_grad(0) || header[gradient_field] == 0,
         "recv: rank {} will wait for a gradient, but this rank records none", source);

@@ -8,17 +8,21 @@
 // here: `Tensor::to` is differentiable.
 namespace shardgrad::dist {
 
-// For ranks that each have a loss of their own. Gradients are those of the losses' sum.
+// These three are for ranks that each have a loss of their own. The gradients are those of the sum
+// of the ranks' losses.
 
+/// The sum of the ranks' tensors, as a new tensor. Backward all-reduces the gradient.
 Tensor all_reduce(const Tensor& x, const ProcessGroup& group);
-/// Joins the ranks' tensors, which have one shape, along `dim`.
+/// Joins the ranks' tensors, which have one shape, along `dim`. Backward is a `reduce_scatter`.
 Tensor all_gather(const Tensor& x, const ProcessGroup& group, std::int64_t dim = 0);
-/// This rank's equal part, along `dim`, of the sum.
+/// This rank's equal part, along `dim`, of the sum of the ranks' tensors. Backward is an
+/// `all_gather`.
 Tensor reduce_scatter(const Tensor& x, const ProcessGroup& group, std::int64_t dim = 0);
 
-// For ranks that all compute the same loss, as under tensor parallelism.
+// These three are for ranks that all compute the same loss, as under tensor parallelism.
 
-/// `x` itself, which all ranks have and each uses for its part. Backward sums the gradients.
+/// Returns the values of `x`, which every rank has whole and uses for its own part of a layer.
+/// Backward sums the ranks' gradients.
 Tensor enter_parallel(const Tensor& x, const ProcessGroup& group);
 /// The sum of the ranks' parts. Backward passes the gradient through.
 Tensor sum_parallel(const Tensor& x, const ProcessGroup& group);
@@ -28,7 +32,8 @@ Tensor gather_parallel(const Tensor& x, const ProcessGroup& group, std::int64_t 
 /// Sends a copy, with its shape and dtype, and does not wait. The result is a scalar 0; backward
 /// through it receives the gradient of `x`.
 Tensor send(const Tensor& x, int destination, const ProcessGroup& group);
-/// What `send` sent. Backward sends its gradient back.
+/// Waits for the tensor that rank `source` passed to `send`, and returns it on `device`. Backward
+/// sends its gradient back.
 Tensor recv(int source, const ProcessGroup& group, Device device = cpu);
 
 }  // namespace shardgrad::dist

@@ -31,9 +31,9 @@ class GpuTicket {
   virtual ~GpuTicket() = default;
 
   virtual Device device() const = 0;
-  /// Once the group's thread is done with it: whether it has ended, well or badly.
+  /// Whether the collective has finished or failed. Ask only after the group's thread has run it.
   virtual bool finished() const = 0;
-  /// As in `LaunchOrder`.
+  /// Calls `LaunchOrder::hurry` for this collective.
   virtual bool hurry(const Event& agreed) = 0;
   /// Makes later computation wait for the collective, and lets go of the tensors.
   virtual void join() = 0;
@@ -46,7 +46,7 @@ class GpuLane {
     Device device;
     int rank;
     int size;
-    /// Otherwise the data goes through the host, which also works for ranks that share a card.
+    /// If false, the data goes through the host, which also works for ranks that share a card.
     bool nccl;
     std::chrono::duration<double> timeout;
   };

@@ -9,18 +9,19 @@ namespace shardgrad::detail {
 
 /// Foresees a group's next collective from those before it, since training steps repeat.
 ///
-/// Ranks that have agreed so far foresee the same one. So if a rank hands NCCL a collective before
-/// the check only when it was foreseen, NCCL is never given two that differ.
+/// Ranks that have agreed so far all foresee the same collective. A rank may give NCCL a collective
+/// before the ranks have compared signatures, but only a foreseen one. So NCCL never gets different
+/// collectives from different ranks.
 class History {
  public:
-  /// Returns whether it was foreseen.
+  /// Records the group's next collective, and returns whether it was the one foreseen.
   bool add(Signature signature);
 
  private:
   void find_repetition();
 
   std::vector<Signature> past_;
-  std::size_t expected_ = 0;  // the position of the one to repeat, or the end
+  std::size_t expected_ = 0;  // the index in past_ of the foreseen collective; the end if none is
 };
 
 }  // namespace shardgrad::detail

@@ -36,13 +36,13 @@ struct Recording {
   Span::Communication facts;
 };
 
-/// A collective, with its memory on the host or on a GPU. An all-reduce and a broadcast have one
-/// buffer for both.
+/// A collective, with its memory on the host or on a GPU. In an all-reduce and in a broadcast,
+/// `input` and `output` are the same buffer.
 struct Job {
   Signature signature;
   Bytes input;
   Bytes output;
-  std::optional<dist::Link> link;  // to simulate
+  std::optional<dist::Link> link;  // the network to simulate, if any
   /// One for each rank, in an all-to-all and in a gather of unequal lengths.
   std::vector<Route> routes;
   std::shared_ptr<Recording> recording;  // null unless it is traced

@@ -7,7 +7,8 @@
 namespace shardgrad::detail {
 namespace {
 
-/// With many more, a launch could block on the driver's full queue, and then nobody could abort.
+/// The most turns that may be hurried and not yet agreed on. With many more, a launch could block
+/// on the driver's full queue, and then no thread could abort.
 constexpr int most_unchecked = 128;
 
 }  // namespace
@@ -16,12 +17,12 @@ Event LaunchOrder::add(std::shared_ptr<Turn> turn) {
   const std::scoped_lock lock(mutex_);
   if (failure_) turn->launch = nullptr;
   throw_failure();
-  // What one thread waits for says nothing about what another may call meanwhile.
+  // Hurrying assumes that nothing is called while the caller waits, so a second thread ends it.
   const std::thread::id before = std::exchange(caller_, std::this_thread::get_id());
   if (before != std::thread::id() && before != caller_) may_hurry_ = false;
   waiting_.push_back(std::move(turn));
   changed_.notify_all();
-  return last_hurried_;  // so that this one gets a higher stamp
+  return last_hurried_;  // so that the new turn gets a higher stamp than the hurried ones
 }
 
 bool LaunchOrder::hurry(Turn& turn, const Event& agreed) {
@@ -47,7 +48,8 @@ void LaunchOrder::wait_until_launched(const Turn& turn) {
 }
 
 void LaunchOrder::place(Turn& turn, const std::function<std::int64_t(std::int64_t)>& highest) {
-  // All ranks have this lock before the first of them launches, and each keeps it until it has.
+  // Every rank takes the driver lock before the first rank launches, and keeps it until it has
+  // launched too.
   auto driver =
       ranks_are_threads_ ? std::make_unique<DriverLock>(DriverLock::nccl_launch) : nullptr;
   std::unique_lock lock(mutex_);
@@ -58,7 +60,7 @@ void LaunchOrder::place(Turn& turn, const std::function<std::int64_t(std::int64_
     stamp = highest(stamp);
   } catch (...) {
     lock.lock();
-    turn.stamp = 0;  // so that it holds up no other
+    turn.stamp = 0;  // so that the failed turn holds up no other
     changed_.notify_all();
     throw;
   }
@@ -81,7 +83,8 @@ void LaunchOrder::note_failure(const std::exception_ptr& failure) {
 
 LaunchOrder::Turns::iterator LaunchOrder::next() {
   if (waiting_.empty() || waiting_.front()->hurried) return waiting_.begin();
-  // A proposal can only grow, and a later one will be higher than all of these.
+  // The lowest stamp is next once it is agreed on: the other proposals can only grow, and a turn
+  // without a stamp will get a higher one.
   const auto lowest = std::ranges::min_element(waiting_, {}, [](const auto& turn) {
     return std::tuple(turn->stamp == 0, turn->stamp, turn->group);
   });

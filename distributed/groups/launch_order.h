@@ -27,12 +27,14 @@ struct Turn {
   std::unique_ptr<DriverLock> lock;
 };
 
-/// The order in which a rank launches NCCL's kernels. A kernel waits for its peers' and holds up
-/// those behind it, so all ranks must follow one order, whichever their programs called them in.
+/// The order in which a rank launches NCCL's kernels. A kernel waits for its peers' kernels, and
+/// holds up those queued behind it. So all ranks must launch in one order, even if their programs
+/// called the collectives of different groups in different orders.
 ///
-/// A collective gets its place when all of its ranks have called it. Each proposes a stamp above
-/// any that it has seen, the highest holds, and ranks launch by stamp (Skeen's algorithm). A send
-/// is a collective of two, so it is launched only together with its receive.
+/// A collective gets its place when all of its ranks have called it. Each rank proposes a stamp
+/// above any that it has seen, the highest proposal wins, and ranks launch in the order of the
+/// stamps (Skeen's algorithm). A send is a collective of two ranks, so it is launched only together
+/// with its receive.
 ///
 /// No CUDA call is made under the mutex, so the ranks can agree while the driver blocks.
 class LaunchOrder {
@@ -43,26 +45,28 @@ class LaunchOrder {
 
   // On the thread that calls the collective.
 
-  /// The ranks must not begin to agree on it before the event that this returns.
+  /// Queues the turn. The ranks must not begin to agree on it before the event that this returns.
   Event add(std::shared_ptr<Turn> turn);
-  /// For a caller that waits for the collective: launches it without waiting for the other ranks,
-  /// and returns true, if it is next in any case. That is so when no other group has a collective
-  /// to launch, because the program's later ones could not come first on the CPU either.
+  /// For a caller that waits for the collective: has it launched before the ranks have agreed, and
+  /// returns true, if it would be next in any case. That is so when no other group has a collective
+  /// to launch. The caller is waiting, so nothing that it calls later can come first.
   bool hurry(Turn& turn, const Event& agreed);
   void wait_until_launched(const Turn& turn);
 
   // On a group's thread.
 
-  /// When all ranks have called it. `highest` finds the highest of their values.
+  /// Gives the turn its stamp, once all ranks have called the collective. `highest` returns the
+  /// highest of the ranks' proposals.
   void place(Turn& turn, const std::function<std::int64_t(std::int64_t)>& highest);
-  /// A kernel that was hurried may now wait for ever. If there is one, `launch_next` throws.
+  /// Notes that a collective has failed. A kernel that was hurried could then wait for ever, so if
+  /// there is one, `launch_next` throws.
   void note_failure(const std::exception_ptr& failure);
 
   // On the one thread that launches.
 
-  /// Returns after at most `patience` if there is nothing to launch.
+  /// Launches the next turn, or returns after `patience` if none is ready.
   void launch_next(std::chrono::milliseconds patience);
-  /// Drops what waits. From now on the calls above throw `reason`.
+  /// Drops the turns that are waiting. From now on the calls above throw `reason`.
   void abandon(const std::exception_ptr& reason);
 
   bool empty();
@@ -82,8 +86,8 @@ class LaunchOrder {
 
   bool may_hurry_;
   std::thread::id caller_;
-  int unchecked_ = 0;   // hurried, and not yet agreed on
-  Event last_hurried_;  // reached when that has been agreed on
+  int unchecked_ = 0;   // the turns that were hurried, and are not yet agreed on
+  Event last_hurried_;  // reached when the latest hurried turn has been agreed on
 };
 
 }  // namespace shardgrad::detail

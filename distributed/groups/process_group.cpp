@@ -45,7 +45,8 @@ void check_parts(const char* op, const Tensor& whole, const Tensor& part,
         "{}: the tensors overlap, but not in this rank's own part", op);
 }
 
-/// A collective takes this rank's part of a split tensor, and its term of a sum over a split one.
+/// The values that a collective takes for `x`: this rank's part if `x` is split, and this rank's
+/// term if `x` is a sum over a split dimension.
 Tensor own_values(const Tensor& x, const ProcessGroup& group) {
   return detail::wrap(
       detail::held_array(detail::split::hand_over(x, detail::Communicator::of(group)->members())));
@@ -60,7 +61,7 @@ Shape row_shape(const Tensor& rows) {
   return rows.dim() == 0 ? Shape() : Shape(rows.shape().begin() + 1, rows.shape().end());
 }
 
-/// What must be equal on all ranks, for a label that the ranks compare.
+/// The rows' dtype and shape as a label. The ranks compare labels, so a mismatch throws.
 std::string describe_rows(const char* op, const Tensor& rows) {
   check(row_shape(rows).numel() > 0, "{}: a row must have elements, got shape {}", op,
         rows.shape());

@@ -31,9 +31,9 @@ struct Signature {
             int source = 0);
   bool operator==(const Signature&) const = default;
 
-  std::int64_t number = 0;
-  std::int64_t count = 0;
-  std::uint64_t label_key = 0;  // of the whole label, which may not fit below
+  std::int64_t number = 0;      // counts the group's collectives, from 1
+  std::int64_t count = 0;       // the elements of the tensor
+  std::uint64_t label_key = 0;  // a hash of the whole label, since `label` may be cut short
   std::int32_t source = 0;
   Collective kind = Collective::barrier;
   dist::ReduceOp op = dist::ReduceOp::sum;

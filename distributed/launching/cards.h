@@ -4,8 +4,9 @@
 
 #include "shardgrad/distributed/transport/transport.h"
 
-// Which card is whose. A launcher may show each process other cards, and each calls its first one
-// 0, so neither their number nor their indices tell.
+// Gives each rank a card. A launcher may show each process different cards, and each process
+// numbers its own from 0. So neither the count nor the indices say whether two ranks see the same
+// card, and the cards' identities are compared.
 namespace shardgrad::detail {
 
 struct CardChoice {
@@ -14,7 +15,7 @@ struct CardChoice {
 
   /// This rank's index of its card, or -1 unless every rank has a card of its own.
   int own = -1;
-  /// The different cards that the ranks see.
+  /// The number of different cards that all ranks together see.
   int in_job = 0;
 };
 

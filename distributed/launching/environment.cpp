@@ -37,7 +37,7 @@ bool typed_into_srun_shell() {
   return terminal >= 0;
 }
 
-/// Of a list such as "gpu[01-04,07],cpu1" or "rack[1-2]node[3-4]".
+/// The first name in a Slurm node list, such as "gpu[01-04,07],cpu1" or "rack[1-2]node[3-4]".
 std::string first_node(std::string_view list) {
   std::string name;
   bool in_brackets = false;

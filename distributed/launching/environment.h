@@ -19,7 +19,7 @@ struct Launch {
   int world_size;
 };
 
-/// Null for a process that was started on its own, as is one that is alone in a step of Slurm's.
+/// Null for a process that was started on its own, which includes the only task of a Slurm step.
 std::optional<Launch> detect_launch();
 
 /// Whether MPI should connect the ranks, and not Gloo. Rank 0 warns if srun offers a way to start

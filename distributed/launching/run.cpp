@@ -124,10 +124,12 @@ void run_as_process(const Body& body, const dist::RunOptions& options, ProcessJo
              failure = std::current_exception();
              // Ranks that have left may be in MPI_Finalize, which an abort must not race.
              if (!awaited) return;
-             // Most errors strike every rank alike, and rank 0 ends an MPI job for all.
+             // Most errors strike every rank alike. The other ranks pause, so that rank 0 can print
+             // the error once and end the MPI job for all.
              if (mpi && rank != 0 && !is_peer_failure(failure)) std::this_thread::sleep_for(1s);
              print_error(failure);
-             // The rank at fault must be the first to go: that is how the others can name it.
+             // A rank that only lost a peer pauses. The rank at fault then exits first, which is
+             // how the other ranks can name it.
              if (is_peer_failure(failure)) std::this_thread::sleep_for(1s);
              if (mpi) abort_mpi_job();
              std::fflush(nullptr);

@@ -12,12 +12,22 @@
 namespace shardgrad {
 namespace dist {
 
-/// The last two name what carries tensors on the host, and leave those on a GPU to NCCL.
-enum class Backend : std::uint8_t { detect, threads, mpi, gloo, nccl, mpi_nccl, gloo_nccl };
+/// What carries tensors between the ranks. `threads`, `mpi` and `gloo` send tensors on a GPU
+/// through the host, and the others leave those to NCCL.
+enum class Backend : std::uint8_t {
+  detect,    ///< chosen from the launcher, as `RunOptions::backend` describes
+  threads,   ///< ranks are threads of this process, and read each other's memory
+  mpi,       ///< processes that MPI connects
+  gloo,      ///< processes that Gloo connects over TCP
+  nccl,      ///< as `detect`, but it throws if there is no CUDA device
+  mpi_nccl,  ///< MPI for tensors on the host
+  gloo_nccl  ///< Gloo for tensors on the host
+};
 
-/// The names of those that this build has.
+/// The names of the back ends that this build has.
 std::vector<std::string> available_backends();
 
+/// How `run` and `spawn` start and connect the ranks.
 struct RunOptions {
   /// Ranks to start as threads; by default SHARDGRAD_RANKS, or 1. A launcher overrides it.
   int ranks = 0;

@@ -24,9 +24,11 @@ class Checkpoint {
   /// Reads only the manifest.
   explicit Checkpoint(std::filesystem::path path);
 
+  /// The step that was given to `Checkpointer::save`.
   std::int64_t step() const;
   /// How many ranks saved it.
   int ranks() const;
+  /// The size of its shard files together, without the manifest.
   std::int64_t bytes() const;
   /// The names that were given to `Checkpointer::add`.
   std::vector<std::string> parts() const;
@@ -36,7 +38,7 @@ class Checkpoint {
   /// A part's whole tensors, each of which is read on first use. Where ranks differed, they are the
   /// lowest rank's.
   StateDict state(const std::string& part) const;
-  /// Writes those as a safetensors file, with one of them in memory at a time.
+  /// Writes a part's whole tensors as a safetensors file, with one of them in memory at a time.
   void extract(const std::string& part, const std::filesystem::path& file) const;
 
  private:

@@ -30,23 +30,26 @@ namespace dist {
 
 class DataLoader;
 
+/// What holds for all of a `Checkpointer`'s saves.
 struct CheckpointerOptions {
   /// How many of this run's checkpoints stay in a folder; 0 for all.
   int keep = 2;
-  /// Losslessly, with zstd.
+  /// Compresses the tensors losslessly, with zstd.
   bool compress = false;
 };
 
+/// What holds for one save.
 struct SaveOptions {
-  /// It stays, beside the newest `keep`, until this run saves another best, and the link "best" in
-  /// its folder points at it.
+  /// Marks the checkpoint as the best. It stays, beside the newest `keep`, until this run saves
+  /// another best, and the link "best" in its folder points at it.
   bool best = false;
-  /// Rank 0 calls it once the files are written, on the thread that wrote them. False discards
-  /// them.
+  /// Rank 0 calls it once the files are written, on the thread that wrote them. If it returns
+  /// false, the checkpoint is discarded.
   std::function<bool()> confirm;
 };
 
-/// On the layout that saved, every rank gets its own state back. This says what it gets on another.
+/// What a rank gets of a part when it resumes under another layout. Under the layout that saved the
+/// checkpoint, every rank always gets its own state back.
 enum class Spread : std::uint8_t {
   /// What all ranks had. If they differed, resuming is refused.
   equal,
@@ -56,11 +59,13 @@ enum class Spread : std::uint8_t {
   sharded,
 };
 
+/// What `Checkpointer::resume` found and loaded.
 struct Resumed {
-  /// Null if the folder holds no checkpoint.
+  /// The step of the checkpoint that was loaded; null if the folder holds no checkpoint.
   std::optional<std::int64_t> step;
+  /// That checkpoint's own folder.
   std::filesystem::path path;
-  /// What is wrong with each newer one that was passed over.
+  /// What is wrong with each newer checkpoint that was passed over.
   std::vector<std::string> damaged;
   /// The parts that differed between the ranks of another layout, and are now the lowest rank's.
   std::vector<std::string> from_one_rank;
@@ -73,8 +78,8 @@ class Checkpointer {
  public:
   explicit Checkpointer(ProcessGroup world, CheckpointerOptions options = {});
 
-  /// A module, optimizer, scheduler, scaler or loader, or anything else with `state_dict` and
-  /// `load_state_dict`. It must outlive the calls below.
+  /// Adds a part to save and restore: a module, optimizer, scheduler, scaler or loader, or anything
+  /// else with `state_dict` and `load_state_dict`. It must outlive the calls below.
   template <class T>
   void add(const std::string& name, T& part, std::optional<Spread> spread = {}) {
     const auto state = [&part] {
@@ -96,17 +101,18 @@ class Checkpointer {
   /// old ones removed. State that holds NaN is refused.
   std::filesystem::path save(const std::filesystem::path& folder, std::int64_t step,
                              const SaveOptions& options = {});
-  /// The same, but it only copies this rank's state to the host, and another thread writes that.
-  /// The next call throws what went wrong; if there is none, the rank fails when its body ends.
+  /// As `save`, but it only copies this rank's state to the host, and another thread writes that.
+  /// If the writing fails, the next call throws. If no call follows, the rank fails when its body
+  /// ends.
   void save_async(const std::filesystem::path& folder, std::int64_t step,
                   const SaveOptions& options = {});
-  /// Returns the path of the checkpoint that `save_async` was writing, or an empty one.
+  /// Waits for `save_async`, and returns the path of its checkpoint; empty if there is none.
   std::filesystem::path wait();
 
-  /// To learn before training what `save` would find: it throws if the folder cannot be written or
-  /// has no room for `bytes`, or if another job is saving into it. It returns the folder's newest
-  /// checkpoint, unless that is the one that was resumed. Call it before `resume`, so that an
-  /// earlier job cannot save in between.
+  /// Finds out before training whether `save` could work: it throws if the folder cannot be written
+  /// or has no room for `bytes`, or if another job is saving into it. It returns the folder's
+  /// newest checkpoint, unless that is the one that was resumed. Call it before `resume`, so that
+  /// an earlier job cannot save in between.
   std::optional<std::filesystem::path> claim(const std::filesystem::path& folder,
                                              std::int64_t bytes = 1);
   /// Loads the newest whole checkpoint in `folder`, or `folder` itself if that is one. It throws if

@@ -27,7 +27,7 @@ std::string name_of(std::int64_t number, std::int64_t step) {
   return fmt::format("checkpoint-{:06}-step-{}", number, step);
 }
 
-/// By their numbers, newest first.
+/// The checkpoints whose names end in `suffix`, with their numbers, newest first.
 std::vector<std::pair<std::int64_t, fs::path>> find(const fs::path& folder,
                                                     const std::string& suffix) {
   std::vector<std::pair<std::int64_t, fs::path>> found;
@@ -137,8 +137,8 @@ void remove_checkpoint(const fs::path& checkpoint) {
   for (const fs::directory_entry& entry : fs::directory_iterator(checkpoint, ignored)) {
     if (is_ours(entry.path())) fs::remove(entry.path(), ignored);
   }
-  fs::remove(checkpoint / manifest_name,
-             ignored);  // last, so that an interrupted removal is taken up again
+  // The manifest goes last, so that the next pruning finds an interrupted removal and finishes it.
+  fs::remove(checkpoint / manifest_name, ignored);
   fs::remove(checkpoint, ignored);
 }
 

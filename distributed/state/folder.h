@@ -10,11 +10,11 @@
 // A folder of checkpoints. One rank calls these.
 namespace shardgrad::detail {
 
-/// The finished ones, newest first.
+/// The finished checkpoints, newest first.
 std::vector<std::filesystem::path> list_checkpoints(const std::filesystem::path& folder);
 
-/// Of those that can be read and are not known to be `damaged`, newest first, without their
-/// tensors.
+/// The manifests of the checkpoints that can be read and are not known to be `damaged`, newest
+/// first, without their lists of tensors.
 std::vector<std::pair<std::filesystem::path, Manifest>> read_manifests(
     const std::filesystem::path& folder, const std::vector<std::filesystem::path>& damaged);
 
@@ -26,7 +26,7 @@ void check_room(const std::filesystem::path& folder, std::int64_t bytes);
 
 /// Makes the folder of the next checkpoint, under a name that marks it as unfinished.
 std::filesystem::path begin_checkpoint(const std::filesystem::path& folder, std::int64_t step);
-/// Gives it its real name, durably, and returns that.
+/// Renames a finished draft, durably, and returns its new path.
 std::filesystem::path commit_checkpoint(const std::filesystem::path& draft);
 
 /// Removes the files that a checkpoint consists of, and the folder if nothing else is in it.
@@ -35,8 +35,8 @@ void remove_checkpoint(const std::filesystem::path& checkpoint);
 void remove_drafts(const std::filesystem::path& folder);
 /// Points the link "best" beside a checkpoint at it, where the file system has links.
 void link_as_best(const std::filesystem::path& checkpoint);
-/// Removes all of this run's but the newest `keep` and the best. Damaged ones do not count, and
-/// stay.
+/// Removes this run's checkpoints, except the newest `keep` and the best. Damaged ones do not
+/// count, and stay.
 void prune_checkpoints(const std::filesystem::path& folder, const std::string& run, int keep,
                        const std::vector<std::filesystem::path>& damaged);
 

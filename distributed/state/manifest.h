@@ -14,7 +14,8 @@ namespace shardgrad::detail {
 
 inline constexpr const char* manifest_name = "manifest.json";
 
-/// The checkpoint is not damaged, so an older one must not quietly take its place.
+/// The error for a checkpoint from a newer release. Such a checkpoint is not damaged, so resuming
+/// must not quietly fall back to an older one.
 class NewerFormat : public Error {
  public:
   using Error::Error;
@@ -45,7 +46,8 @@ struct Manifest {
   std::map<std::string, FileSummary> files;
   /// It was the run's best when it was saved.
   bool best = false;
-  /// For each module, a hash of how the ranks divided it. Kept only beside ranks' own tensors.
+  /// For each module, a hash of how the ranks divided it. It is written only if some rank saved a
+  /// value of its own.
   std::map<std::string, std::uint64_t> layout;
 };
 

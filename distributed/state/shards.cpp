@@ -36,8 +36,9 @@ void transpose(Bytes from, std::size_t width, Bytes to) {
   }
 }
 
-/// The frames, and where each ends. Bytes are grouped by significance, and each group has a frame:
-/// exponents compress well, but not when the noise of mantissas lies between them.
+/// Returns the zstd frames, and the offset at which each block ends. A block's bytes are grouped by
+/// significance, and each group has a frame: exponents compress well, but not when the noise of
+/// mantissas lies between them.
 std::pair<Array, Array> compressed(const Array& values) {
   const std::int64_t element = element_size(values.dtype());
   const std::unique_ptr<ZSTD_CCtx, std::size_t (*)(ZSTD_CCtx*)> context(ZSTD_createCCtx(),
@@ -217,7 +218,9 @@ class ShardFiles {
       : checkpoint_(std::move(checkpoint)), compressed_(manifest.compressed) {
     for (const auto& [name, entry] : manifest.tensors)
       tensors_.try_emplace(name, name, entry, latest_);
-    // The first file has what all ranks held. A rank's own parts lie near its place in the order.
+    // Files are opened in the order in which they are likely to be needed: first file 0, which has
+    // what all ranks held, and then those of the ranks whose place in their job was nearest this
+    // reader's.
     const std::int64_t place = std::ssize(manifest.files) * reader / readers;
     std::int64_t number = 0;
     for (const auto& [name, summary] : manifest.files) {

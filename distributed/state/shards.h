@@ -13,8 +13,9 @@ void write_shard(const std::filesystem::path& path, const StateDict& tensors, bo
 void verify_shards(const std::filesystem::path& checkpoint, const Manifest& manifest,
                    int reader = 0, int readers = 1);
 
-/// The tensors read only what is taken from them, and only then. Reader 0 checks that the shards
-/// hold every element exactly once. The others open a file only when they miss an element.
+/// Returns lazy tensors, which read from the files only the elements that are asked for. Reader 0
+/// checks that the shards hold every element exactly once. The other readers open a further file
+/// only when they lack an element.
 StateDict open_shards(const std::filesystem::path& checkpoint, const Manifest& manifest,
                       int reader = 0, int readers = 1);
 

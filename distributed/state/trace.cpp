@@ -29,7 +29,8 @@ std::string lane_name(int lane) {
   return lane == 0 ? "compute" : fmt::format("replica {}", lane);
 }
 
-/// Ranks on one machine have one clock. Others have only the end of a collective in common.
+/// The time 0 of the trace. Ranks on one machine share a clock, and all take rank 0's reading. On
+/// several machines, each rank takes the moment at which it left a barrier.
 Clock::time_point common_origin(const ProcessGroup& group) {
   group.barrier_async("the start of a trace").wait();
   const Clock::time_point own = Clock::now();
@@ -52,7 +53,7 @@ class Trace::State {
         origin_(common_origin(group_)),
         recorder_(std::make_shared<Recorder>(options.device, options.max_spans)) {
     if (options.device.type == DeviceType::cuda)
-      cuda::synchronize(options.device);  // so that host and card meet
+      cuda::synchronize(options.device);  // so that both clocks start at the same moment
     step_began_ = start_ = recorder_->now();
     tracing = {recorder_.get()};
   }

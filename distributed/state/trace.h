@@ -10,12 +10,13 @@
 
 namespace shardgrad::dist {
 
+/// What a `Trace` records, and how much.
 struct TraceOptions {
   /// What the report calls this run.
   std::string title;
-  /// Whose memory is followed. Work on a GPU is timed on the card, and marked for NVTX.
+  /// The device whose memory is recorded. Work on a GPU is timed on the card, and marked for NVTX.
   Device device = cpu;
-  /// For each rank. After that many, only steps and their losses are recorded.
+  /// The most spans that a rank records. After that many, only steps and their losses are recorded.
   std::int64_t max_spans = 100'000;
 };
 
@@ -28,7 +29,8 @@ class Trace {
   Trace& operator=(const Trace&) = delete;
   ~Trace();
 
-  /// A step is all since the last call. Of a long run, an even selection of steps is kept.
+  /// Ends a step, which covers everything since the last call. Of a long run, only evenly spaced
+  /// steps are kept.
   void end_step(std::int64_t step, double loss);
   /// Rank 0 writes one Chrome trace of all ranks, which Perfetto and `shardgrad report` open.
   void save(const std::filesystem::path& path);

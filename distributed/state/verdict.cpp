@@ -50,7 +50,8 @@ Verdict::Verdict(const dist::ProcessGroup& world, const std::string& label,
   try {
     outcomes = ranks.gather_to_first(encoded(outcome_), label);
   } catch (const Error&) {
-    // This rank's failure has left the others in another collective, so it is the better message.
+    // If this rank's own work failed, that is why the ranks are now in different collectives, so
+    // its error is the more useful one.
     check(error().empty(), "{}", error());
     throw;
   }

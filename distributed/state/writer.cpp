@@ -116,7 +116,7 @@ fs::path CheckpointWriter::write(const dist::ProcessGroup& world) {
     check(verdict.error().empty(), "{}", verdict.error());
     return verdict.decision(label);
   };
-  // Of a sharded model most ranks have nothing of most tensors, and one list of those is enough.
+  // In a sharded model, most ranks hold no element of most tensors. Only rank 0 lists such tensors.
   std::erase_if(state, [&](const auto& named) {
     return world.rank() > 0 && local_value(named.second).numel() == 0 &&
            whole_shape(named.second).numel() > 0;

@@ -10,9 +10,14 @@
 #include "shardgrad/distributed/strategies/replicas.h"
 #include "shardgrad/kernels/same_bits.h"
 
+// DDP. `attach_ddp`, at the end, has backward call the `Reducer` for each parameter. To follow one
+// backward pass, read `on_gradient`, which counts a finished gradient towards its bucket; then
+// `launch_next`, which starts a full bucket's all-reduce; then `end_pass`, which waits for them
+// all. The branches on `ordered_` serve exact runs only, and can be skipped at first.
 namespace shardgrad::detail {
 namespace {
 
+/// Starts an all-reduce of the bucket in `dtype`, and returns the function that waits for it.
 std::function<void()> average_in(DType dtype, const Tensor& bucket, const dist::ProcessGroup& group,
                                  const std::string& label) {
   const Tensor travelling = bucket.to(dtype);
@@ -22,11 +27,12 @@ std::function<void()> average_in(DType dtype, const Tensor& bucket, const dist::
   };
 }
 
-/// Backward writes gradients straight into flat buckets. As soon as a bucket and those before it
-/// are full, its all-reduce starts, and runs while backward goes on.
+/// Averages a model's gradients. Backward writes them straight into flat buckets. As soon as a
+/// bucket and those before it are full, its all-reduce starts, and runs while backward goes on.
+/// Buckets start in a fixed order, because all ranks must call their collectives in the same order.
 ///
-/// In an exact run the buckets of every backward go into an ordered sum instead, and the step's
-/// last backward gathers that sum into them.
+/// In an exact run, every backward adds its buckets to an ordered sum instead, and the step's last
+/// backward gathers that sum back into the buckets.
 class Reducer {
  public:
   Reducer(const nn::Module& model, dist::ProcessGroup group, dist::DDPOptions options,
@@ -41,28 +47,32 @@ class Reducer {
     build_buckets();
   }
 
+  /// Backward calls it just before it writes or adds to a parameter's gradient.
   void before_write(std::size_t index) {
     Parameter& parameter = parameters_[index];
     parameter.written = true;
     if (!parameter.counted) return;
     if (ordered_) OrderedSum::refuse_inner_backward();
-    // A backward inside this backward adds to a gradient whose bucket may be on its way already.
-    // What has been averaged is the same on all ranks, so the sum can be averaged once more.
+    // The gradient was finished once already, so a nested backward is adding to it, and its
+    // bucket's all-reduce may be running. Wait for that, and average all buckets again at the end.
+    // The part that was averaged before is equal on all ranks, so a second average leaves it as it
+    // is.
     wait_for_buckets();
     needs_second_round_ = true;
   }
 
-  /// Returns whether this backward reduces.
+  /// Begins a pass, unless one is running. Returns false under `no_sync`, where nothing is reduced.
   bool join_pass() {
     const bool reduces = settings_->sync || ordered_;
     if (reduces && !pass_.armed()) begin_pass();
     return reduces;
   }
 
+  /// Backward calls it when a parameter's gradient is finished.
   void on_gradient(std::size_t index) {
     Parameter& parameter = parameters_[index];
     if (!join_pass()) return sharding::run_gradient_hooks(parameter.tensor);
-    if (!parameter.slot.defined()) return;  // frozen since its forward
+    if (!parameter.slot.defined()) return;  // the parameter was frozen after the forward
     if (!std::exchange(parameter.counted, true)) --buckets_[parameter.bucket].missing;
     while (launched_ < buckets_.size() && buckets_[launched_].missing == 0) launch_next();
   }
@@ -73,22 +83,25 @@ class Reducer {
     Tensor tensor;
     Tensor slot;  // its gradient's place in a bucket; undefined while it is frozen
     std::size_t bucket = 0;
-    bool written = false;  // since the last average
-    bool counted = false;  // towards its bucket, in this pass
-    bool used = false;     // by this rank, in the gradients that are being averaged or summed
+    bool written = false;  // backward has written its gradient since the last average
+    bool counted = false;  // this pass has counted its gradient towards its bucket
+    bool used = false;     // this rank has a term in the average or sum that is under way
   };
   struct Bucket {
     std::vector<Parameter*> members;
     std::int64_t elements = 0;
     Tensor flat;
-    Tensor own_total;  // this rank's part of an ordered sum
-    std::size_t missing = 0;
-    std::function<void()> finish;  // set while it is being averaged; it may set a next step
+    Tensor own_total;         // this rank's part of an ordered sum
+    std::size_t missing = 0;  // the members whose gradients this pass has yet to finish
+    /// Waits for the bucket's collective, and is empty if none is running. In an exact run it may
+    /// start a second collective, and set `finish` again.
+    std::function<void()> finish;
 
     void take_next_step() { std::exchange(finish, nullptr)(); }
   };
 
-  /// From the last parameter to the first, which is roughly the order of backward.
+  /// Fills the buckets from the last parameter to the first, which is roughly the order in which
+  /// backward finishes their gradients.
   void build_buckets() {
     buckets_.clear();
     for (auto parameter = parameters_.rbegin(); parameter != parameters_.rend(); ++parameter) {
@@ -142,6 +155,7 @@ class Reducer {
     pass_.arm([this] { end_pass(); }, [this] { finish_round(); });
   }
 
+  /// Starts reducing the next bucket. A member without a gradient contributes zeros.
   void launch_next() {
     Bucket& bucket = buckets_[launched_++];
     for (const Parameter* member : bucket.members) {
@@ -155,7 +169,8 @@ class Reducer {
   }
 
   void add_in_order(Bucket& bucket, const std::string& label) {
-    // The terms that arrive are as large as the bucket, so only one bucket is on its way at a time.
+    // The terms that arrive take as much memory as the bucket, so the previous bucket's are added
+    // and freed before this one starts.
     if (launched_ > 1) buckets_[launched_ - 2].take_next_step();
     const auto add =
         ordered_->add(array_of(bucket.flat), array_of(bucket.own_total), begins_sum_, label);
@@ -178,7 +193,8 @@ class Reducer {
     wait_for_buckets();
   }
 
-  /// The next backward then writes over the buckets, and does not add to them.
+  /// In an exact run, between microbatches: clears the gradients, so that the next backward writes
+  /// over the buckets and does not add to them.
   void clear_for_next_term() {
     finish_round();
     for (const Parameter& parameter : parameters_) {
@@ -186,8 +202,10 @@ class Reducer {
     }
   }
 
+  /// Runs when backward ends. It finishes all buckets, gives a gradient to each parameter that any
+  /// rank used, and runs the user's gradient hooks on the averages.
   void end_pass() {
-    while (launched_ < buckets_.size()) launch_next();  // those that waited for an unused parameter
+    while (launched_ < buckets_.size()) launch_next();  // those held up by an unused parameter
     std::vector<bool> used_here;
     used_here.reserve(parameters_.size());
     for (Parameter& p : parameters_) {
@@ -238,8 +256,8 @@ void attach_ddp(const std::shared_ptr<nn::Module>& model, const dist::ProcessGro
   const auto reducer = std::make_shared<Reducer>(*model, group, options, std::move(ordered),
                                                  prepare_for_averaging("DDP", model, group));
 
-  // The model owns the reducer, which owns the parameters, so their callbacks must not own it in
-  // turn.
+  // This empty hook makes the model own the reducer. The reducer owns the parameters, so their
+  // callbacks hold it weakly, to avoid a cycle.
   model->register_forward_pre_hook([reducer](const std::vector<Tensor>& /*inputs*/) {});
   const std::weak_ptr weak = reducer;
   model->call_settings()->join_backward = [weak] { weak.lock()->join_pass(); };

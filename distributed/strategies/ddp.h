@@ -14,14 +14,18 @@ namespace dist {
 using CommHook =
     std::function<std::function<void()>(const Tensor& bucket, const ProcessGroup& group)>;
 
-/// Gradients travel in 16 bits, which halves the traffic.
+/// A `CommHook` that averages the gradients in float16, which halves the traffic of float32.
 std::function<void()> fp16_compress_hook(const Tensor& bucket, const ProcessGroup& group);
+/// A `CommHook` that averages the gradients in bfloat16, which has float32's range but fewer
+/// digits.
 std::function<void()> bf16_compress_hook(const Tensor& bucket, const ProcessGroup& group);
 
+/// How `DDP` groups and averages gradients.
 struct DDPOptions {
   /// The size in MiB at which a bucket of gradients is full.
   double bucket_cap_mb = 25;
-  /// By default, an all-reduce of the bucket itself.
+  /// Replaces the averaging of each bucket, which by default is an all-reduce in the bucket's
+  /// dtype.
   CommHook comm_hook;
 };
 
@@ -29,16 +33,17 @@ struct DDPOptions {
 
 namespace detail {
 class OrderedSum;
-/// With `ordered`, every backward is added to that sum, and nothing is averaged.
+/// Installs DDP's hooks on the model. In an exact run, each backward adds its gradients to the
+/// `ordered` sum, and nothing is averaged.
 void attach_ddp(const std::shared_ptr<nn::Module>& model, const dist::ProcessGroup& group,
                 const dist::DDPOptions& options, std::shared_ptr<OrderedSum> ordered = {});
 }  // namespace detail
 
 namespace dist {
 
-/// Every rank holds the whole model, starting from rank 0's values. When backward returns, the
-/// gradients are the average over the ranks. A parameter that some ranks did not use counts as 0
-/// there, and one that no rank used gets no gradient.
+/// Distributed data parallelism: every rank holds the whole model, starting from rank 0's values.
+/// When backward returns, the gradients are the average over the ranks. A parameter that some ranks
+/// did not use counts as 0 there, and one that no rank used gets no gradient.
 template <class T>
 class DDP : public Parallel<T> {
  public:

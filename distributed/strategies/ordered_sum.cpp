@@ -20,7 +20,7 @@ std::function<void()> OrderedSum::add(const Array& gradient, const Array& total,
         "train another model through it, freeze it for that step");
   if (is_inner_backward()) refuse_inner_backward();
 
-  // The network only moves the terms, so its own order of adding plays no part.
+  // An all-to-all only moves the terms. A reduce-scatter would add them, in an order of its own.
   Array terms = gradient;
   dist::Work arriving;
   if (owners_.size() > 1) {
@@ -31,8 +31,8 @@ std::function<void()> OrderedSum::add(const Array& gradient, const Array& total,
   return [=, this]() mutable {
     arriving.wait();
     const TraceScope span("ordered sum", "hook");
-    // A sum that starts at +0 is never -0, so the zeros of a rank without a microbatch change no
-    // bit.
+    // A rank without a microbatch sends zeros. Adding a zero changes no bit of a sum unless the sum
+    // is -0, and a sum that starts at +0 never is.
     for (int rank = 0; rank < owners_.size(); ++rank) {
       const Array term = terms.narrow(0, part_of(rank) * total.numel(), total.numel());
       const kernels::Operand so_far =

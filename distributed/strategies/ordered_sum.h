@@ -19,15 +19,17 @@ class OrderedSum {
   /// `is_expected` says whether the trainer has started the backward pass that is running.
   OrderedSum(const dist::ProcessGroup& group, int shard_size, std::function<bool()> is_expected);
 
-  /// Starts a round, on a flat `gradient` that the ranks divide. Once the result has been called,
-  /// this rank's part of the ranks' gradients has been added to `total`, or to 0 if it `is_first`.
+  /// Starts a round. `gradient` is flat, with an equal part for each rank. The function that this
+  /// returns waits for this rank's part of every rank's gradient, and adds those to `total`. If the
+  /// round `is_first`, the sum starts from 0 instead of from `total`.
   [[nodiscard]] std::function<void()> add(const Array& gradient, const Array& total, bool is_first,
                                           const std::string& label) const;
 
-  /// Throws, for a gradient that a second pass adds to: its terms would be in another order.
+  /// Throws the error for a backward inside a backward, which would add terms in another order.
   [[noreturn]] static void refuse_inner_backward();
 
-  /// The trainer sets it, and a strategy that must know clears it in the step's first round.
+  /// The trainer sets it before each step. DDP reads and clears it in the step's first round, to
+  /// know that a new sum begins.
   bool begins_step = true;
 
  private:
@@ -35,7 +37,7 @@ class OrderedSum {
 
   int shard_size_;
   int copies_;
-  dist::ProcessGroup owners_;  // in the order of their parts
+  dist::ProcessGroup owners_;  // the same ranks, numbered by the part that each owns
   std::function<bool()> is_expected_;
 };
 

@@ -7,24 +7,27 @@
 
 namespace shardgrad::dist {
 
-/// A model under any strategy, or under none. Its subclasses only add constructors, so a variable
-/// of this type can hold whichever is chosen at run time. The strategy itself lives in the model,
-/// in its hooks and its `call_settings()`. So it lasts as long as the model, and every handle runs
-/// it.
+/// A model under any strategy, or under none. `DDP`, `FSDP` and `DataParallel` only add
+/// constructors, so a variable of this type can hold whichever is chosen at run time. The strategy
+/// itself lives in the model, in its hooks and its `call_settings()`. So it lasts as long as the
+/// model, and a call through any handle of the model uses it.
 template <class T>
 class Parallel : public nn::Handle<T> {
  public:
   explicit Parallel(nn::Handle<T> model) : nn::Handle<T>(std::move(model)) {}
 
+  /// Calls the model's `forward`, with its hooks and under its strategy.
   template <class... Arguments>
   auto operator()(Arguments&&... arguments) const {
     return this->template call<(std::copy_constructible<std::decay_t<Arguments>> && ...)>(
         std::forward<Arguments>(arguments)...);
   }
 
-  /// While the result lives, and if `enabled`, backward only accumulates, and the first backward
-  /// after it averages the sum. ZeRO-2 and FSDP have no room for whole gradients, so they reduce
-  /// every time, and put off only the average between the copies of hybrid sharding.
+  /// Puts off averaging, for gradient accumulation. While the result lives, and if `enabled`,
+  /// backward only adds to this rank's gradients. The first backward after that averages the sum.
+  ///
+  /// ZeRO-2 and FSDP have no room for whole gradients, so they still reduce in every backward. They
+  /// put off only the average between the copies of hybrid sharding.
   [[nodiscard]] detail::Scoped<bool> no_sync(bool enabled = true) const {
     return {settings().sync, syncs() && !enabled};
   }

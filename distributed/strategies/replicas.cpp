@@ -15,7 +15,8 @@ std::string summary(const std::string& name, const Tensor& tensor) {
                      tensor.shape());
 }
 
-/// Equal labels are the check, and a mismatch quotes them.
+/// One barrier for each tensor, with its name, dtype and shape as the label. The ranks compare
+/// labels, so a difference throws an error that quotes both.
 void check_same_model(const nn::NamedTensors& state, const dist::ProcessGroup& group) {
   std::vector<dist::Work> checks;
   for (const auto& [name, tensor] : state)
@@ -24,7 +25,8 @@ void check_same_model(const nn::NamedTensors& state, const dist::ProcessGroup& g
   checks.back().wait();
 }
 
-/// A deferred parameter becomes rank 0's by taking its key, without ever existing whole.
+/// Returns rank 0's random key for each deferred parameter. A rank that initialises its shard from
+/// that key gets rank 0's values, so the whole parameter need never exist or be sent.
 std::vector<std::int64_t> agree_on_keys(const nn::NamedTensors& state,
                                         const dist::ProcessGroup& group) {
   std::vector<std::int64_t> keys;

@@ -11,10 +11,11 @@
 // What the strategies have in common.
 namespace shardgrad::detail {
 
-/// Where a parameter starts in a flat buffer is a multiple of this: 16 bytes of a 16-bit type.
+/// In a flat buffer, each parameter starts at a multiple of this many elements. That aligns even a
+/// 16-bit type to 16 bytes.
 inline constexpr std::int64_t flat_alignment = 8;
 
-/// Without those that belong to another pipeline stage.
+/// Returns `tensors` without those that belong to another pipeline stage.
 nn::NamedTensors held_here(nn::NamedTensors tensors);
 
 /// Checks that all ranks built the same model and that it is not wrapped yet, and gives everyone
@@ -30,8 +31,9 @@ void connect_cross_sample_modules(nn::Module& model, const dist::ProcessGroup& g
 void note_copies(const Tensor& parameter, const dist::ProcessGroup& group);
 
 /// What DDP and FSDP both do first: `make_replicas_equal`, and connecting BatchNorm to the group.
-/// From now on each forward refuses parameters that the wrapper has not taken over. The result does
-/// the same, for backward: a program may call the model's parts and never the model.
+/// From now on, each forward throws if the model has gained a parameter since it was wrapped. The
+/// function that this returns makes the same check. Backward calls it, because a program may call
+/// the model's parts and never the model itself.
 std::function<void()> prepare_for_averaging(const char* wrapper,
                                             const std::shared_ptr<nn::Module>& model,
                                             const dist::ProcessGroup& group);
@@ -40,7 +42,7 @@ std::function<void()> prepare_for_averaging(const char* wrapper,
 void refuse_new_parameters(const char* wrapper, const nn::Module& model,
                            const std::function<bool(const Tensor&)>& known);
 
-/// Learns which parameters got a gradient on any rank.
+/// Learns which parameters got a gradient on any rank. The constructor starts an all-reduce.
 class UsageVote {
  public:
   UsageVote(const dist::ProcessGroup& group, std::vector<bool> used_here);
@@ -54,10 +56,10 @@ class UsageVote {
   dist::Work counting_;
 };
 
-/// Runs something at the end of a backward pass, once however often it is asked to.
+/// Runs a callback at the end of a backward pass. Callers ask `armed` first, so that it runs once.
 class OncePerBackward {
  public:
-  /// False again once the pass has ended, or has thrown.
+  /// True from `arm` until the pass has ended, or has thrown.
   bool armed() const { return !token_.expired(); }
   /// If the pass throws, `clean_up` runs instead, while the exception is on its way.
   void arm(std::function<void()> at_end, std::function<void()> clean_up);

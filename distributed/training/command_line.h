@@ -21,29 +21,38 @@ class CommandLine {
 
   /// The flags that all trainers share.
   void add(Settings& settings);
-  /// Only those of the layout, without --accumulate, for a program without a `Trainer`.
+  /// Only the layout's flags, without `--accumulate`, for a program without a `Trainer`.
   void add(Layout& layout);
 
   /// Starts a section of the help.
   void section(const std::string& title) { section_ = title; }
+  /// Adds a flag that takes a whole number from `least` to `most`. The help shows the default only
+  /// if it is at least `least`.
   void integer(const std::string& name, std::int64_t& value, const std::string& help,
                std::int64_t least = 1, std::int64_t most = 1 << 30);
+  /// Adds a flag that takes a number from `least` to `most`.
   void real(const std::string& name, double& value, const std::string& help, double least = 0,
             double most = 1e30);
+  /// Adds a flag that takes a text, which cannot be empty. The help calls that text `kind`.
   void text(const std::string& name, std::string& value, const std::string& help,
             const std::string& kind = "PATH");
+  /// Adds a flag that takes one of the `allowed` words.
   void choice(const std::string& name, std::string& value, const std::string& help,
               const std::vector<std::string>& allowed);
+  /// Adds a flag without a value, which sets `value` to true.
   void toggle(const std::string& name, bool& value, const std::string& help);
+  /// Adds a flag that takes several texts, and may be repeated.
   void list(const std::string& name, std::vector<std::string>& values, const std::string& help,
             const std::string& kind = "PATH");
-  /// The first word that is not a flag, and all that follow it.
+  /// Collects a command to run: the first word that is not a flag, and all that follow it.
   void command(std::vector<std::string>& words);
   /// Makes it an error to leave out a flag that has been added.
   void require(const std::string& name);
 
-  /// Returns an exit status if the program should stop: after printing the help, or an error.
+  /// Fills the variables. Returns an exit status if the program should stop: 0 after printing the
+  /// help, and 2 after printing an error.
   std::optional<int> parse(int argc, const char* const* argv);
+  /// After `parse`: whether the user typed this flag, such as `--steps`.
   bool given(const std::string& name) const;
 
  private:

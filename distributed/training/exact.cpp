@@ -14,7 +14,7 @@
 namespace shardgrad::detail {
 namespace {
 
-/// Of the running program, which holds the user's model as well as the library.
+/// A checksum of the running program's file, which holds the user's model as well as the library.
 const std::string& build_checksum() {
   static const std::string checksum = [] {
     std::ifstream program("/proc/self/exe", std::ios::binary);
@@ -33,7 +33,7 @@ std::uint64_t version_of(const Tensor& buffer) { return local_value(buffer).stor
 }  // namespace
 
 void check_ranks_are_alike(const dist::ProcessGroup& world, Device device) {
-  // Equal labels are the check, and a mismatch quotes them.
+  // The ranks compare a collective's label, so a difference throws an error that quotes both.
   world
       .barrier_async(
           fmt::format("--exact with build {} on {}", build_checksum(), kernels::kind_of(device)))

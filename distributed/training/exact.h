@@ -34,7 +34,8 @@ class ExactRecord {
 
   StateDict state_dict() const;
   void load_state_dict(const StateDict& state);
-  /// After loading: each reason why this run will not repeat one that had gone on instead.
+  /// After loading: each reason why this run's bits may differ from those of a run that had never
+  /// stopped.
   std::vector<std::string> differences() const;
 
  private:

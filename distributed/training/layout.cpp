@@ -92,7 +92,7 @@ int Layout::run(const std::function<void(dist::ProcessGroup&)>& body) const {
               {.simulated_link = dist::Link{link_latency, link_speed > 0 ? link_speed : INFINITY}});
         const auto same_bits = exact ? kernels::ask_for_same_bits() : nullptr;
         body(world);
-        world.barrier();  // leaving would wait for a stalled rank without a limit
+        world.barrier();  // times out on a stalled rank, where the job's end would wait for ever
       },
       {.ranks = strategy == "dp" ? 1 : static_cast<int>(ranks),
        .backend = backend_named(backend),

@@ -18,15 +18,17 @@ struct Layout {
   std::int64_t ranks = 0;
   /// With hsdp, the ranks that share one copy of the model.
   std::int64_t shard_size = 0;
-  /// Ranks that split each layer, and pipeline stages. The remaining factor is data parallel.
+  /// Ranks that split each layer. The ranks left over by `tp`, `pp` and `cp` are data parallel.
   std::int64_t tp = 1;
+  /// Pipeline stages.
   std::int64_t pp = 1;
   /// Microbatches in each rank's share of a batch.
   std::int64_t accumulate = 1;
-  /// Of the pipeline: 1f1b or gpipe.
+  /// The pipeline's schedule: 1f1b or gpipe.
   std::string schedule = "1f1b";
-  /// Of matrix products: fp32, bf16 or fp16.
+  /// The precision of matrix products: fp32, bf16 or fp16. The master weights stay in fp32.
   std::string precision = "fp32";
+  /// Lets fp32 products on a GPU round their operands to TF32.
   bool tf32 = false;
   /// cpu or cuda. By default cuda if every rank has a card of its own.
   std::string device;
@@ -36,8 +38,9 @@ struct Layout {
   std::int64_t threads = 0;
   /// The size of ddp's buckets, in MiB.
   double bucket_mb = 25;
-  /// A simulated network, in bytes per second and in seconds.
+  /// The bandwidth of a simulated network, in bytes per second.
   double link_speed = 0;
+  /// The latency of a simulated network, in seconds.
   double link_latency = 0;
   /// Seconds that a collective waits for a rank.
   double timeout = 600;
@@ -62,10 +65,11 @@ struct Layout {
   DType dtype() const;
   /// This rank's devices. There are several only under dp.
   std::vector<Device> devices_for(const dist::ProcessGroup& world) const;
+  /// The first of `devices_for`, on which the model lives.
   Device device_for(const dist::ProcessGroup& world) const { return devices_for(world)[0]; }
   /// `strategy`, or its default. Throws if the layout does not fit these ranks.
   std::string strategy_for(const dist::ProcessGroup& world) const;
-  /// One line for a person to read.
+  /// One line for a person to read: the strategy, the ranks, the hardware and the precision.
   std::string describe(const dist::ProcessGroup& world) const;
 };
 

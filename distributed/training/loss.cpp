@@ -49,8 +49,9 @@ using detail::check;
 
 namespace {
 
-/// Either kind of `Mean`, as a total that counts `times` times. A mean over the samples is a total
-/// of one thing, once for each sample. The filler in an empty microbatch counts 0 times.
+/// Either kind of `Mean` in one form: `sum` and `count`, both to be taken `times` times. A `Total`
+/// is taken once. A plain mean has a count of 1, and is taken once for each sample. The filler of
+/// an empty microbatch is taken 0 times.
 struct Term {
   Term(const std::string& name, const Mean& mean, const dist::Batch& part,
        const DistributedModel& model, bool averaged) {
@@ -70,7 +71,8 @@ struct Term {
             "{} must be one number, or a Total of two, got {}", name,
             value.defined() ? to_string(value.full_shape()) : "an undefined tensor");
     }
-    // A sum over split features remembers this rank's term, which a collective would take instead.
+    // The tag of a sum over split features remembers this rank's term, and a collective would take
+    // that term in place of the sum. So the tag is removed.
     sum = detail::split::untagged(sum.dim() == 0 ? sum : sum.reshape({}));
     count = detail::split::untagged(count.detach().reshape({})).to(model.device());
   }
@@ -112,8 +114,9 @@ class EvalMode {
 
 }  // namespace
 
-// What all ranks count is known only after the last forward, and backward cannot wait for that. So
-// each loss is divided by the batch's samples at first, and the gradients are corrected at the end.
+// The count over all ranks is known only after the last forward, but the earlier backwards cannot
+// wait for it. So each loss is first divided by the number of samples in the global batch, and the
+// gradients are multiplied by samples / count at the end.
 BatchLoss compute_gradients(const DistributedModel& model, const dist::Batch& batch,
                             const LossFunction& loss, const optim::GradScaler* scaler) {
   enum : std::uint8_t { weighted_loss, counted, samples };
@@ -123,9 +126,10 @@ BatchLoss compute_gradients(const DistributedModel& model, const dist::Batch& ba
   // In an exact run each microbatch has a row of its own, so the all-reduce adds only zeros to it.
   const Tensor rows = zero_totals({exact ? parts.count * ranks : 1, 3}, model);
   model.module().zero_grad();
-  model.has_averaged_a_scalar();
-  // Averaging divides by the ranks only after backward. In fp16 that is too late: a rank's larger
-  // gradients would overflow where one rank's do not.
+  model.has_averaged_a_scalar();  // asking clears the flag
+  // Averaging divides by the number of ranks only after backward, so until then a rank's gradients
+  // are that many times larger than a single rank's, and in fp16 could overflow. The loss is
+  // divided by this factor, and the gradients are multiplied by it at the end.
   const double headroom = model.layout().dtype() == float16 && !exact ? ranks : 1;
   parts.run([&](std::int64_t index) {
     const dist::Batch part = parts[index];
@@ -134,7 +138,8 @@ BatchLoss compute_gradients(const DistributedModel& model, const dist::Batch& ba
     const Term term("the loss", mean, part, model, model.has_averaged_a_scalar());
     const double share =
         term.times == 0 ? 0 : static_cast<double>(term.times) / static_cast<double>(part.samples);
-    // An exact run sums where others average, so its weights hold no number of ranks.
+    // An exact run sums the ranks' gradients and does not average them, so its weight lacks the
+    // factor of the number of ranks that `part.weight` has.
     const double weight =
         exact ? static_cast<double>(part.samples) / static_cast<double>(part.global_samples)
               : part.weight;
@@ -171,7 +176,7 @@ void Evaluation::add(const dist::Batch& batch) {
   const EvalMode mode(model_.module());
   const NoGrad no_grad;
   const Autocast precision(model_.layout().dtype());
-  model_.has_averaged_a_scalar();
+  model_.has_averaged_a_scalar();  // asking clears the flag
   const detail::Microbatches parts(model_, batch);
   for (std::int64_t index = 0; index < parts.count; ++index) {
     const dist::Batch part = parts[index];
@@ -202,7 +207,7 @@ void Evaluation::add(const std::string& name, const Tensor& sum_and_count) {
     total = total.defined() ? total + sum_and_count : sum_and_count;
     return;
   }
-  // The total is then that of all ranks, in the order of their microbatches.
+  // In an exact run, every rank adds up the terms of all ranks, in the order of the microbatches.
   const Tensor round = zero_totals({model_.data_group().size(), 2}, model_);
   model_.data_group().all_gather_async(round, sum_and_count, "the score " + name).wait();
   const std::vector so_far = total.defined() ? total.to_vector<double>() : std::vector<double>(2);
@@ -210,7 +215,8 @@ void Evaluation::add(const std::string& name, const Tensor& sum_and_count) {
 }
 
 Scores Evaluation::scores() const {
-  // Ranks with different metrics then get an error, since the labels of a collective must be equal.
+  // The label lists the metrics' names. Labels must be equal, so ranks with different metrics
+  // throw.
   std::string label = "the scores";
   std::vector<Tensor> totals{zero_totals({2}, model_)};
   for (const auto& [name, total] : totals_) {

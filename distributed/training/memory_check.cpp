@@ -32,7 +32,7 @@ double host_memory() {
   return memory + static_cast<double>(machine.totalswap) * machine.mem_unit;
 }
 
-/// Whole, and summed over a model's parameters.
+/// The bytes of one whole copy of a model's weights, gradients and optimizer moments.
 struct StateBytes {
   explicit StateBytes(const nn::Module& model, const optim::Optimizer* optimizer = nullptr) {
     const auto bytes = [](const Tensor& parameter) {
@@ -43,7 +43,7 @@ struct StateBytes {
     for (const Tensor& parameter : optimizer->parameters())
       gradients += parameter.requires_grad() ? bytes(parameter) : 0;
     if (dynamic_cast<const optim::Adam*>(optimizer) != nullptr) moments = 2 * gradients;
-    // Its matrices have one moment, and only its other groups have two.
+    // Muon keeps one moment for a matrix and two for other parameters, so one is the lower bound.
     if (dynamic_cast<const optim::Muon*>(optimizer) != nullptr) moments = gradients;
   }
 

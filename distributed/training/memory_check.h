@@ -6,15 +6,15 @@
 // They count only what is certain to be needed, so a run that passes may still be too large.
 namespace shardgrad::detail {
 
-/// For a model whose parameters have no memory yet.
+/// Throws if the weights would not fit. Call it before the parameters have memory.
 void check_weights_fit(const nn::Module& model, const training::Layout& layout,
                        const dist::ProcessGroup& world);
 
-/// The same with the gradients, the optimizer's state and one batch.
+/// Throws if the weights, the gradients, the optimizer's state and one batch would not fit.
 void check_step_fits(const training::DistributedModel& model, const optim::Optimizer& optimizer,
                      const training::Settings& settings, const training::Task& task);
 
-/// Of the weights and the optimizer's state.
+/// A lower bound on a checkpoint's size: the weights and the optimizer's moments.
 std::int64_t least_checkpoint_bytes(const nn::Module& model, const optim::Optimizer& optimizer);
 
 }  // namespace shardgrad::detail

@@ -17,13 +17,15 @@ using detail::check;
 
 namespace {
 
-/// Carries an earlier stage's activations out of the user's loss, whose remaining lines need the
-/// last stage's output. That is what lets one loss function serve every layout.
+/// The exception that carries an earlier stage's activations out of the user's loss function. It
+/// skips the rest of that function, which needs the last stage's output. So one loss function
+/// serves every layout.
 struct StageOutput {
   Tensor activations;
 };
 
-/// The busiest traffic comes last. Without `cp`, the data-parallel dimension takes in those ranks.
+/// The dimensions with the most traffic come last, between neighbouring ranks. If `cp` is given as
+/// 1, the ranks that split a sequence are part of the data-parallel dimension.
 dist::Mesh mesh_for(const Layout& layout, const dist::ProcessGroup& world, std::int64_t cp) {
   std::vector<dist::MeshDimension> dimensions{{"pp", static_cast<int>(layout.pp)}, {"dp", -1}};
   if (cp > 1) dimensions.push_back({"cp", static_cast<int>(cp)});
@@ -83,8 +85,9 @@ void DistributedModel::split(nn::Module& model, const ModelPlan& plan) {
 
 dist::FSDPOptions DistributedModel::sharding(const ModelPlan& plan) const {
   using enum dist::ShardingStrategy;
-  // ZeRO-1 and ZeRO-2 keep the weights whole, so a 16-bit copy would only add to them.
-  // Gathering in 16 bits rounds the norms and embeddings too, which DDP does not.
+  // FSDP gathers the weights in 16 bits, with two exceptions. ZeRO-1 and ZeRO-2 keep the weights
+  // whole, so a 16-bit copy would only add memory. And an exact run must match DDP, which does not
+  // round the weights of norms and embeddings.
   const bool lowered =
       layout_.dtype() != float32 && !strategy_.starts_with("zero") && !layout_.exact;
   // An exact run reduces every microbatch, so ZeRO-1's whole gradients would be of no use.
@@ -116,7 +119,8 @@ void DistributedModel::attach_strategy(const std::shared_ptr<nn::Module>& model,
 
 Tensor DistributedModel::with_split_positions(const Tensor& received) const {
   if (received.dim() < -positions_dim_) return received;
-  // The stage's random numbers begin when the model first uses its input, and this is not that.
+  // The input has a callback for its first use, which starts this stage's random numbers. Splitting
+  // must not count as that use, so the callback is moved to the split tensor.
   auto on_first_use = std::move(detail::impl_of(received).pending);
   Tensor x = received;
   if (layout_.cp > 1) x = dist::split_context(x, mesh_["cp"], positions_dim_);

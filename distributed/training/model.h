@@ -23,13 +23,13 @@ namespace shardgrad::training {
 
 /// How a model may be divided. Data parallelism needs none of it.
 struct ModelPlan {
-  /// For `Layout::tp`.
+  /// The layers that `Layout::tp` splits.
   dist::TensorPlan tensor;
-  /// For `Layout::pp`. The model's `forward` must then take a `dist::Stage` first.
+  /// Where `Layout::pp` cuts the model. Its `forward` must then take a `dist::Stage` first.
   dist::PipelinePlan pipeline;
   /// FSDP's units, if its default does not suit.
   dist::WrapPolicy units;
-  /// For `Layout::cp` and `Layout::sequence_parallel`.
+  /// Where `Layout::cp` and `Layout::sequence_parallel` begin to split the positions.
   dist::SequencePlan sequence;
 
   /// From the static functions `T::tensor_plan()`, `T::pipeline_plan()` and `T::sequence_plan()`,
@@ -50,14 +50,20 @@ struct ModelPlan {
 /// This rank's part of a model, whatever the model's class. `distribute` makes one.
 class DistributedModel {
  public:
+  /// The model itself, for its parameters, its state dict and its mode.
   nn::Module& module() const { return *module_; }
+  /// The layout that was given to `distribute`.
   const Layout& layout() const { return layout_; }
+  /// Where this rank's parameters are, and where its inputs must be.
   Device device() const { return device_; }
+  /// All ranks of the job.
   const dist::ProcessGroup& world() const { return world_; }
   /// The ranks that take different samples. Give this group to a `DataLoader`.
   const dist::ProcessGroup& data_group() const { return mesh_["dp"]; }
+  /// This rank's pipeline stage, which without a pipeline is the whole model.
   const dist::Stage& stage() const { return pipeline_.stage(); }
-  /// Of the ranks that share a batch, this is true on one, where the loss is computed.
+  /// Several ranks may work on the same samples. This is true on just one of them, in the last
+  /// stage, so that a sum of losses over all ranks counts each sample once.
   bool reports_loss() const;
 
   /// Forward and backward of the layout's microbatches, after which the gradients are averaged.
@@ -65,7 +71,8 @@ class DistributedModel {
   /// last stage has an output, so on the others `loss` ends at its call of the model.
   /// An exact layout refuses it, and needs `compute_gradients`.
   void step(const std::function<Tensor(std::int64_t microbatch)>& loss) const;
-  /// Runs `score` in the same way, once and without gradients. Every stage gets its result.
+  /// Runs `score` as `step` runs `loss`, but once and without gradients. Every stage gets its
+  /// result.
   Tensor evaluate(const std::function<Tensor()>& score) const;
   /// Whether `DataParallel` has averaged a scalar output over its replicas since the last call.
   bool has_averaged_a_scalar() const;
@@ -85,6 +92,7 @@ class DistributedModel {
   }
   /// Calls `forward` on `input`, or on what the stage before has sent.
   Tensor call_stage(const Tensor& input, const std::function<Tensor(const Tensor&)>& forward) const;
+  /// Throws if the layout has a pipeline, which needs a `forward` that takes a `dist::Stage`.
   void expect_one_stage() const;
 
  private:
@@ -170,7 +178,8 @@ Distributed<T> distribute(const Layout& layout, const dist::ProcessGroup& world,
   return {layout, world, [&] { return nn::make<T>(arguments...); }, ModelPlan::of<T>()};
 }
 
-/// The same for the model that `make()` returns, which may freeze or replace parts of it first.
+/// A collective that applies the layout to the model that `make()` returns. `make` may freeze or
+/// replace parts of the model first.
 template <std::invocable Factory,
           class T = std::remove_cvref_t<decltype(*std::declval<const Factory&>()())>>
 Distributed<T> distribute(const Layout& layout, const dist::ProcessGroup& world,

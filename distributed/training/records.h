@@ -19,7 +19,7 @@ struct ValidationRecord {
 
 /// A checksum of the training data, by which a resumed run notices that it has other data.
 struct DataRecord {
-  /// Of the task's `data_id`, or else of evenly spread samples.
+  /// Computes the checksum from the task's `data_id`, or else from evenly spread samples.
   void measure(const training::Task& task);
   StateDict state_dict() const;
   void load_state_dict(const StateDict& state);
@@ -29,7 +29,7 @@ struct DataRecord {
   std::optional<std::int64_t> saved;
 };
 
-/// Fetches samples with random numbers of their own, so that the run's stay as they are.
+/// Fetches samples with a generator of their own, so that the run's random numbers do not change.
 std::vector<Tensor> peek(const dist::Dataset& data, const dist::Dataset::Indices& indices);
 
 }  // namespace shardgrad::detail

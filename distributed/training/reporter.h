@@ -15,8 +15,8 @@ namespace shardgrad::detail {
 /// JSON Lines log. One rank has one.
 class Reporter {
  public:
-  /// Without a `log_path` there is no log. A launcher that has `relayed` the output poses as a
-  /// terminal even when it writes to a file.
+  /// Without a `log_path` there is no log. `relayed` says that a launcher passes the output on.
+  /// Such output looks like a terminal even if it ends in a file, so it gets plain lines.
   Reporter(std::int64_t total_steps, training::SpeedUnit unit, std::string log_path, bool relayed);
   Reporter(const Reporter&) = delete;
   Reporter& operator=(const Reporter&) = delete;
@@ -24,10 +24,10 @@ class Reporter {
 
   /// Copies an earlier run's log to a free name, and returns that; empty if there is none to copy.
   std::string back_up_log() const;
-  /// Whether the file is something else than a log, or one that goes on after this step.
+  /// Whether the file at the log's path holds steps after `step`, or is not a log at all.
   bool log_holds_more_than(std::int64_t step) const;
-  /// Keeps the lines of the steps that a resumed run has behind it, but for the validation of the
-  /// last one if the run `validates_again`.
+  /// Opens the log, and keeps the lines of the first `steps_done` steps. If the run
+  /// `validates_again`, the validation line of the last of those steps is dropped.
   void open_log(std::int64_t steps_done, bool validates_again);
   void step(const training::StepRecord& record, std::int64_t peak_bytes);
   void validation(std::int64_t step, const training::Scores& scores, bool best);

@@ -59,7 +59,7 @@ void check_writable(const std::filesystem::path& file) {
 
 void check_outputs(const training::Settings& settings) {
   if (!settings.trace.empty()) check_writable(settings.trace);
-  std::error_code unknown;  // opening the log names such faults
+  std::error_code unknown;  // a bad path is reported later, when the log is opened
   for (const std::string& output : {settings.log, settings.trace}) {
     const std::filesystem::path file = std::filesystem::canonical(output, unknown);
     const bool is_manifest =
@@ -76,7 +76,8 @@ void check_outputs(const training::Settings& settings) {
         "--log and --trace are the same file, {}", settings.log);
 }
 
-/// No strategy would average the gradient of a parameter outside the model, and nothing save it.
+/// Refuses an optimizer's parameter that is outside the model: no strategy would average its
+/// gradient, and no checkpoint would save it.
 void check_parameters(const nn::Module& model, const optim::Optimizer& optimizer) {
   std::set<const TensorImpl*> own;
   for (const Tensor& parameter : model.parameters()) own.insert(&impl_of(parameter));

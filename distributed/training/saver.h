@@ -26,7 +26,8 @@ class Saver {
   bool save(std::int64_t step, bool best);
   bool finish_background_save();
 
-  /// The checkpoint appears only after `confirm(true)`, which is not a collective.
+  /// Starts a save whose checkpoint appears only after `confirm(true)`. `confirm` is not a
+  /// collective.
   void save_in_background(std::int64_t step, bool best);
   void confirm(bool weights_are_sound);
   bool awaits_confirmation() const { return confirmation_.has_value(); }

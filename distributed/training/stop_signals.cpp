@@ -63,7 +63,8 @@ StopSignals::StopSignals() {
 
 StopSignals::~StopSignals() {
   const std::scoped_lock lock(handlers_mutex);
-  // A launcher may pass on a signal that has already arrived, and that must not spoil a clean end.
+  // After a stop signal the handlers stay. A launcher may send the same signal again, and that must
+  // not kill a process that is ending cleanly.
   if (stop_received) return;
   mask_stop_signals(SIG_UNBLOCK);
   if (--handlers_users > 0) return;
@@ -71,7 +72,8 @@ StopSignals::~StopSignals() {
 }
 
 bool StopSignals::received() {
-  // What a rank raises itself goes to its own thread alone, where it is blocked.
+  // A signal that a rank raises itself goes to its own thread, which blocks it, so no handler runs.
+  // Such a signal is found among the pending ones.
   sigset_t pending;
   sigpending(&pending);
   for (const int number : stop_signals) {

@@ -11,8 +11,8 @@ class TimeLimit {
  public:
   explicit TimeLimit(double seconds) : limit_(seconds) {}
 
-  /// Ask at every chance to stop. The longest time so far between two of those must still fit
-  /// twice: once for the next step, and once for the save.
+  /// Whether to stop now. Call it at every chance to stop. The longest time so far between two
+  /// calls must still fit twice before the limit: once for the next step, and once for the save.
   bool is_near() {
     const Seconds now = Clock::now() - process_start;
     longest_gap_ = std::max(longest_gap_, now - asked_at_.value_or(now));

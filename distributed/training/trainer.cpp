@@ -30,7 +30,7 @@ dist::DataLoaderOptions loading(const Settings& settings, const Layout& layout) 
   return {.global_batch = settings.batch,
           .seed = static_cast<std::uint64_t>(settings.seed),
           .num_workers = static_cast<int>(settings.workers),
-          .balance = settings.balance && !layout.exact,  // `review` refuses both, by their flags
+          .balance = settings.balance && !layout.exact,  // `review` reports this conflict
           .microbatch = layout.microbatch};
 }
 
@@ -59,18 +59,20 @@ class Trainer::Run {
   dist::Checkpointer& checkpoints() { return saver_.checkpoints(); }
 
  private:
-  /// The ranks agree on the strongest reason that any of them has.
-  enum class Stop : std::uint8_t { no, by_callback, by_signal };  // the time limit is a signal
+  /// Reasons to stop, from the weakest to the strongest. The ranks agree on the strongest that any
+  /// of them has. The time limit counts as a signal.
+  enum class Stop : std::uint8_t { no, by_callback, by_signal };
 
   void resume();
   void claim_outputs();
   void train();
   /// One update from this rank's share of a global batch.
   StepRecord update(const dist::Batch& batch);
-  /// Returns whether it was due, and gave the best score so far.
+  /// Returns whether a validation ran, and gave the best score so far.
   bool validate_if_due();
   void save_if_due(bool best);
-  /// An update can ruin the weights and leave them finite. Those must not be saved or exported.
+  /// Throws if the present weights give a loss that is not finite, on the last batch. An update can
+  /// ruin the weights and still leave them finite, and such weights must not be saved or exported.
   void check_weights();
   void write_outputs();
   void agree_on_stopping();
@@ -110,7 +112,7 @@ class Trainer::Run {
   std::int64_t step_ = 0;
   std::optional<std::int64_t> saved_step_;
   std::optional<Scores> scores_;          // of the present weights
-  std::optional<dist::Batch> unchecked_;  // the batch that made them, until they have given a loss
+  std::optional<dist::Batch> unchecked_;  // the last batch, until the new weights have given a loss
   Stop stop_ = Stop::no;
   Stop agreed_stop_ = Stop::no;
 };
@@ -134,7 +136,8 @@ Trainer::Run::Run(DistributedModel model, optim::Optimizer& optimizer, Settings 
 
   checkpoints().add("model", model_.module());
   checkpoints().add("optimizer", optimizer_);
-  // Parts load in the order of their names.
+  // Parts load in the order of their names, so the schedule sets the rates after the optimizer has
+  // loaded its own.
   checkpoints().add("schedule", rates_, dist::Spread::replicated);
   checkpoints().add("scaler", scaler_, dist::Spread::replicated);
   checkpoints().add("loader", loader_);
@@ -203,7 +206,8 @@ void Trainer::Run::claim_outputs() {
         settings_.save, settings_.save, hidden->string(),
         old_log.empty() ? "" : ". Its log is now " + old_log));
   } else if (!settings_.resume.empty()) {
-    // A run that goes on in its own folder only does again the steps that it had not saved.
+    // A run that resumes in its own folder only repeats the steps that it had not saved, so their
+    // lines need no backup.
     std::error_code absent;
     const bool in_place = std::filesystem::equivalent(settings_.save, settings_.resume, absent);
     if (reporter_->log_holds_more_than(in_place ? std::numeric_limits<std::int64_t>::max() : step_))
@@ -234,7 +238,7 @@ void Trainer::Run::train() {
       }
     }
   } catch (...) {
-    saver_.confirm(true);  // nothing has shown those weights to be at fault
+    saver_.confirm(true);  // nothing has shown that the weights being saved are bad
     throw;
   }
 }
@@ -253,7 +257,8 @@ StepRecord Trainer::Run::update(const dist::Batch& batch) {
   const auto started = std::chrono::steady_clock::now();
   if (!saver_.awaits_confirmation()) unchecked_.reset();
   const BatchLoss loss = compute_gradients(model_, batch, task_.loss, &scaler_);
-  // This loss vouches for the weights that are being saved, which spares a forward for that alone.
+  // A background save may hold the weights that gave this loss. A finite loss shows that they are
+  // sound, and saves a forward to check them.
   if (!std::isfinite(loss.mean)) check_weights();
   saver_.confirm(true);
   ++step_;
@@ -311,7 +316,8 @@ bool Trainer::Run::validate_if_due() {
 void Trainer::Run::save_if_due(bool best) {
   const bool periodic = settings_.save_every > 0 && step_ % settings_.save_every == 0;
   if (settings_.save.empty() || !(best || ((periodic || done()) && saved_step_ != step_))) return;
-  // After a failure, one more try shows whether the run can go on.
+  // If the last background save failed, this one is made in the foreground. If that fails too, the
+  // run stops.
   if (saver_.finish_background_save() && !done() && !settings_.sync_save)
     return saver_.save_in_background(step_, best);
   check_weights();

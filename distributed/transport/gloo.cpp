@@ -68,8 +68,9 @@ class GlooTransport : public Transport {
     gloo::transport::tcp::attr where;
     const char* interface = std::getenv("GLOO_SOCKET_IFNAME");
     (interface != nullptr ? where.iface : where.hostname) = interface != nullptr ? interface : host;
-    // Gloo's thread inherits a stream's short time slice from here. It spins while a connection is
-    // locked, so as a batch thread it does not wake up on the core of the one that holds the lock.
+    // Gloo's thread is started from a `Stream`, to inherit its short time slice. That thread spins
+    // while a connection is locked. As a batch thread, it does not take the core from the thread
+    // that holds the lock when it wakes up.
     const auto start_thread = [&] {
       const sched_param no_priority{};
       sched_setscheduler(0, SCHED_BATCH, &no_priority);
@@ -151,7 +152,7 @@ ProcessJob join_gloo_job(const RendezvousSettings& settings) {
     const Fields cards = rendezvous(settings, [&](const std::string& host) {
       machine = host;
       std::string cores(reinterpret_cast<const char*>(&own_cores), sizeof own_cores);
-      cores.erase(cores.find_last_not_of('\0') + 1);  // rank 0 holds a card for every pair
+      cores.erase(cores.find_last_not_of('\0') + 1);  // rank 0 must hold N x N of these
       Fields own = transport->listen(host, settings.deadline);
       for (std::string& address : own) address = encode_message({machine, cores, address});
       return own;

@@ -86,8 +86,9 @@ class MpiTransport : public Transport {
                 "MPI_Testsome");
       if (count == MPI_UNDEFINED) return true;
       const Clock::time_point now = Clock::now();
-      // A long message moves in fragments, which only the time that a poll takes gives away. Polls
-      // can be slow for other reasons too, so no more of them count than there may be fragments.
+      // MPI does not report the fragments of a long message, but a poll that moved one is slow, so
+      // a slow poll counts as progress. Polls can be slow for other reasons too, so at most
+      // `fragments` of them count.
       if (count > 0 || (now - polled > 2us && fragments-- > 0)) progressed = now;
       if (count == 0 && now > deadline) return false;
       if (now - progressed > 50us)

@@ -6,7 +6,7 @@
 
 namespace shardgrad::detail {
 
-/// Intel's, Cray's and MVAPICH descend from MPICH, and start as it does.
+/// A family of MPI libraries. Intel's, Cray's and MVAPICH descend from MPICH, and start as it does.
 enum class Mpi : std::uint8_t { none, open_mpi, mpich };
 
 Mpi linked_mpi();

@@ -101,7 +101,7 @@ class Host {
   struct Caller {
     Socket socket;
     std::string received;
-    int rank = 0;  // until it has joined
+    int rank = 0;  // 0 until it has joined
   };
 
   /// Listens until all have joined or the time is up, and no longer, so that a later rendezvous
@@ -109,7 +109,7 @@ class Host {
   std::string admit() {
     std::optional<AgentStore> agent;
     Endpoint where = settings_.master;
-    bool at_store = false;  // then the others find this rank as they found the store
+    bool at_store = false;  // true if the others reach this rank at the store's host
     if (!settings_.agent_key.empty()) {
       agent.emplace(settings_.master, settings_.agent_key, settings_.deadline + 5s);
       at_store = is_loopback(agent->own_host()) && !settings_.one_machine;

@@ -2,8 +2,9 @@
 
 #include "shardgrad/distributed/transport/socket.h"
 
-// How the processes of a job find each other: all call rank 0, which passes on what each has for
-// each other. Then it stops listening.
+// How the processes of a job find each other. Each connects to rank 0, and hands it a "card" for
+// every rank: a string that says how that rank can reach this one. Rank 0 delivers the cards, and
+// then stops listening.
 namespace shardgrad::detail {
 
 inline constexpr int most_rendezvous_ranks = 1024;
@@ -12,7 +13,7 @@ struct RendezvousSettings {
   Endpoint master;
   int rank = 0;
   int world_size = 1;
-  std::string job;  // ranks that give another are refused
+  std::string job;  // the job's name; a rank that gives another name is refused
   /// Set if torchrun's agent holds the master's port. Rank 0 then takes another, and leaves its
   /// address in the agent's store, under keys that start with this.
   std::string agent_key;
@@ -32,7 +33,7 @@ Fields rendezvous(const RendezvousSettings& settings,
 // A message is "shardgr1", its further length, and fields that each start with their own length.
 // Lengths have 32 bits, little-endian, and a message has at most 1 MiB.
 std::string encode_message(const Fields& fields);
-/// Null until `bytes` holds all of it. Throws as soon as that cannot become a message.
+/// Null until `bytes` holds a whole message. Throws as soon as the bytes cannot become one.
 std::optional<Fields> decode_message(std::string_view bytes);
 
 }  // namespace shardgrad::detail

@@ -74,7 +74,8 @@ Endpoint endpoint_of(int descriptor, decltype(getsockname) query) {
   return address.endpoint();
 }
 
-/// Trying again would not help, and would hide the cause until the timeout.
+/// Returns `descriptor`, but throws if the process is out of files. Trying again would not help,
+/// and would hide the cause until the timeout.
 int unless_out_of_files(int descriptor) {
   if (descriptor < 0 && (errno == EMFILE || errno == ENFILE))
     fail("rendezvous: cannot open a socket: {}; see ulimit -n", std::strerror(errno));

@@ -18,8 +18,9 @@ struct Endpoint {
 /// A TCP socket that never blocks beyond a deadline.
 class Socket {
  public:
-  /// On that address only, unless it is a machine's name that stands for loopback here, or for
-  /// nothing yet: other machines may know it better, so then on all. With port 0 the system picks.
+  /// Listens on that address only. The exception is a machine's name that resolves to loopback
+  /// here, or not at all yet. Other machines may resolve it differently, so the socket then listens
+  /// on all addresses. With port 0 the system picks a port.
   static Socket listen(const Endpoint& where);
   /// Keeps trying, because the listener may start later, and its name may be published later.
   static Socket connect(const Endpoint& where, Clock::time_point deadline);
@@ -32,7 +33,7 @@ class Socket {
   ~Socket();
 
   int descriptor() const { return descriptor_; }
-  /// With a numeric host.
+  /// This end's address, with a numeric host.
   Endpoint local() const;
   std::optional<Socket> accept() const;
 
@@ -48,9 +49,9 @@ class Socket {
   int descriptor_;
 };
 
-/// Of a numeric host.
+/// Whether a numeric address is one of loopback's.
 bool is_loopback(const std::string& host);
-/// Neither a numeric address nor localhost.
+/// Whether `host` is neither a numeric address nor localhost.
 bool is_machine_name(const std::string& host);
 
 /// How long a rank waits for another before it says so.

@@ -46,8 +46,9 @@ struct LostPeers : std::exception {
   std::vector<int> ranks;
 };
 
-/// Another rank is gone or late. It may itself have been waiting for a third, so every rank that
-/// meets this gets a moment to say whom it was waiting for.
+/// The error for another rank that is gone or late. That rank may itself have been waiting for a
+/// third, so a rank that gets this error pauses before it ends the job, and each can say whom it
+/// was waiting for.
 class PeerFailure : public Error {
  public:
   using Error::Error;
@@ -65,9 +66,9 @@ class Transport {
   int rank() const { return rank_; }
   int size() const { return size_; }
 
-  /// Returns the peers that had not done their part by the deadline; normally none. Several
-  /// threads may call it at once, on different channels, or if one only sends and one only
-  /// receives.
+  /// Runs one round of messages, and returns the peers that had not done their part by the
+  /// deadline; normally none. Several threads may call it at once, on different channels, or if one
+  /// only sends and one only receives.
   virtual std::vector<int> run(Exchange& exchange, Clock::time_point deadline) = 0;
 
  private:

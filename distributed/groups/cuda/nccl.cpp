@@ -74,7 +74,8 @@ void Nccl::connect(HostAlgorithms& host) {
   connected_ = true;
 }
 
-/// The sends and receives of one group progress together, so their order cannot deadlock.
+/// Sends and receives between ncclGroupStart and ncclGroupEnd progress together, so their order
+/// cannot deadlock.
 ncclResult_t Nccl::follow_routes(const Job& job) {
   ncclResult_t status = api().ncclGroupStart();
   const auto fine = [&] { return status == ncclSuccess || status == ncclInProgress; };
@@ -96,7 +97,7 @@ ncclResult_t Nccl::call(const Job& job) {
   const Signature& signature = job.signature;
   const ncclDataType_t type = nccl_type(signature.dtype);
   const ncclRedOp_t op = nccl_op(signature.op, signature.dtype);
-  // Gathers and scatters count one rank's elements.
+  // For a gather or a scatter, NCCL's count is the elements of one rank's part.
   const std::size_t count =
       std::min(job.input.size(), job.output.size()) / element_size(signature.dtype);
   const std::byte* input = job.input.data();

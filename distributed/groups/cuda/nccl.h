@@ -24,14 +24,14 @@ class Nccl {
   cudaStream_t stream() const { return stream_; }
   bool connected() const { return connected_; }
 
-  /// A collective: `host` carries NCCL's id from rank 0.
+  /// Creates the communicator. It is a collective, in which `host` carries NCCL's id from rank 0.
   void connect(HostAlgorithms& host);
   /// Returns when the kernel is in the stream.
   void enqueue(const Job& job);
   /// Throws if a link or a peer has failed.
   void check_health();
   void close();
-  /// Ends its kernels, unless it is closed.
+  /// Ends the communicator's running kernels, unless it is closed already.
   void abort();
 
  private:

@@ -62,8 +62,8 @@ void NcclQueue::serve() {
     }
     order_.abandon(std::make_exception_ptr(Error("NCCL: the job has ended")));
   } catch (const std::exception& error) {
-    // First, because the abort wakes whoever is waiting to read what a collective left. That
-    // thread's error will name the rank again.
+    // The failure is reported before the abort, which wakes any thread that waits to read a
+    // collective's result. That thread's error will add the rank, so the rank is cut off here.
     const std::string_view message = error.what();
     for (const auto& flight : in_flight_)
       flight->gpu.report_failure(std::string(message.substr(0, message.rfind(" (rank "))));
@@ -76,7 +76,8 @@ void NcclQueue::serve() {
 void NcclQueue::inspect() {
   for (; !in_flight_.empty(); in_flight_.pop_front()) {
     const Flight& first = *in_flight_.front();
-    // While the ranks have yet to agree, their own timeout counts, whose message names the rank.
+    // Until the ranks have agreed, the agreement's timeout applies, whose error names the late
+    // rank.
     if (first.turn->agreed && !first.done->reached()) break;
     progressed_ = Clock::now();
     if (!first.turn->agreed) return;

@@ -8,7 +8,8 @@
 
 namespace shardgrad::detail {
 
-/// A stream for collectives. They need few blocks, and other ranks wait for them, so they go first.
+/// A CUDA stream of the highest priority. Collectives need few blocks, and other ranks wait for
+/// them, so they should start ahead of computation.
 class PriorityStream {
  public:
   explicit PriorityStream(Device device);
@@ -48,11 +49,11 @@ class NcclQueue {
   NcclQueue(LaunchOrder& order, std::chrono::duration<double> timeout);
   NcclQueue(const NcclQueue&) = delete;
   NcclQueue& operator=(const NcclQueue&) = delete;
-  /// Aborts, unless it was drained.
+  /// Aborts the communicators, unless `drain` has finished.
   ~NcclQueue();
 
   Nccl& add_communicator(const GpuLane::Settings& settings);
-  /// A turn's `launch`, and so on this queue's thread.
+  /// Puts the collective into the card's stream. `Turn::launch` calls it, on this queue's thread.
   void launch(const std::shared_ptr<Flight>& flight);
   /// Waits until the card has finished everything.
   void drain();
@@ -66,7 +67,7 @@ class NcclQueue {
   std::chrono::duration<double> timeout_;
   std::atomic<bool> draining_ = false;
 
-  std::mutex mutex_;  // for the next two
+  std::mutex mutex_;  // guards streams_ and communicators_
   std::map<int, PriorityStream> streams_;
   std::list<Nccl> communicators_;
 

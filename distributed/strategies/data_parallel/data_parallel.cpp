@@ -15,6 +15,9 @@
 #include "shardgrad/kernels/threads.h"
 #include "shardgrad/nn/cross_sample.h"
 
+// DataParallel. Start at `Replicas::scatter_and_gather`, which takes the place of each call of the
+// model. There is no code for backward: the copies of the weights and the joining of the outputs
+// are differentiable ops, so autograd brings the gradients back to the model.
 namespace shardgrad::detail {
 namespace {
 
@@ -32,16 +35,18 @@ std::vector<nn::Module*> modules_of(nn::Module& model) {
   return modules;
 }
 
-/// Draws for `share` of `batch` rows what one device would draw for those rows.
+/// A generator that draws, for the rows in `share`, the numbers that one device would draw for
+/// those rows of the whole `batch`.
 Generator generator_for(Generator generator, Share share, std::int64_t batch) {
   BatchPosition& position = *generator.batch.position;
-  // With several rows to a sample, as after flattening, rows count as samples.
+  // If each sample has several rows, as after flattening, positions count rows from here on.
   if (batch % position.samples == 0) position.first_sample *= batch / position.samples;
   position.first_sample += share.first;
   position.samples = std::max<std::int64_t>(share.count, 1);
   return generator;
 }
 
+/// Joins the replicas' outputs. Scalars are means, so each is weighted by its share of the batch.
 Tensor joined(const std::vector<Tensor>& parts, const std::vector<Share>& shares) {
   if (parts.size() == 1) return parts[0];
   if (parts[0].dim() > 0) return cat(parts);
@@ -59,7 +64,9 @@ class Replica {
     module.to(device);
   }
 
-  /// Its parameters become differentiable copies of the model's, so backward brings gradients home.
+  /// Makes this replica's parameters differentiable copies of the model's, so that backward adds
+  /// their gradients to the model's. It also copies the buffers, and each module's train or eval
+  /// mode.
   void imitate(nn::Module& model) const {
     const nn::NamedTensors originals = state_of(model);
     const nn::NamedTensors own = state_of(module);
@@ -79,7 +86,8 @@ class Replica {
     for (std::size_t i = 0; i < modes.size(); ++i) own_modules[i]->train(modes[i]->training());
   }
 
-  /// It runs tasks on this replica's thread, in the caller's modes and on its account.
+  /// A worker that runs tasks on this replica's thread, with the caller's modes, trace and
+  /// allocator.
   Worker worker(int threads, int lane) const {
     return {[thread = thread_, device = device, threads, lane](std::function<void()> task) {
       return thread->submit([task = std::move(task), threads, callers = modes(),
@@ -102,7 +110,7 @@ class Replica {
   std::shared_ptr<Stream> thread_ = std::make_shared<Stream>();  // a graph may outlive the model
 };
 
-/// The model, which owns this, and its copies.
+/// A model and its copies on the other devices. The model owns this object.
 class Replicas {
  public:
   Replicas(nn::Module& model, Device device) : model_(model) {
@@ -191,7 +199,7 @@ std::vector<Tensor> Replicas::scatter_and_gather(
   std::vector<std::vector<Tensor>> outputs(active);
   std::vector<std::exception_ptr> failures(active);
   std::vector<Event> running;
-  const bool in_turn = modes().pack != nullptr;  // saved-tensor hooks expect one order
+  const bool in_turn = modes().pack != nullptr;  // saved-tensor hooks expect a fixed order
   for (std::int64_t i = 0; i < active; ++i) {
     const Worker worker =
         replicas_[i]->worker(std::max<int>(get_num_threads() / active, 1), static_cast<int>(i));
@@ -234,7 +242,8 @@ std::shared_ptr<nn::Module> make_replicated(
   check(!devices.empty(), "DataParallel: needs at least one device");
   std::shared_ptr<nn::Module> model = factory();
   const auto replicas = std::make_shared<Replicas>(*model, devices[0]);
-  // What is initialised later must not depend on the number of replicas.
+  // Making the copies draws random numbers. The generator is put back afterwards, so that later
+  // draws do not depend on the number of replicas.
   const Scoped unchanged(Generator::current(), Generator(Generator::current()));
   for (std::size_t i = 1; i < devices.size(); ++i) replicas->add(factory(), devices[i]);
   model->call_settings()->replicate = std::bind_front(&Replicas::scatter_and_gather, replicas);

@@ -16,13 +16,14 @@ std::shared_ptr<nn::Module> make_replicated(
 
 namespace dist {
 
-/// One process, several devices. The model lives on the first. Each call copies its weights to a
-/// replica on each other device, runs them all at once on parts of the batch, and joins the outputs
-/// on the first; backward runs them at once too, and brings every gradient back there. That extra
-/// load is why DDP is faster.
+/// Data parallelism in one process, on several devices. The model lives on the first device. Each
+/// call copies its weights to a replica on each other device, runs all replicas at once on parts of
+/// the batch, and joins the outputs on the first device. Backward runs the replicas at once too,
+/// and brings every gradient back to the first device. That device's extra load is why DDP is
+/// faster.
 ///
-/// Tensor arguments whose dimension 0 is as long as the first one's are divided, and others are
-/// copied. Outputs are joined along dimension 0; a scalar is taken for a mean over the samples.
+/// Tensor arguments whose dimension 0 is as long as the first argument's are divided, and others
+/// are copied. Outputs are joined along dimension 0; a scalar is taken for a mean over the samples.
 /// Forward hooks run for every replica, on its part of the batch and one at a time.
 template <class T>
 class DataParallel : public Parallel<T> {

@@ -10,6 +10,9 @@
 #include "shardgrad/kernels/square_bins.h"
 #include "shardgrad/optim/offload.h"
 
+// FSDP's memory and collectives; fsdp.cpp decides when each of them happens. The constructor lays
+// the parameters out, and keeps this rank's shard. `start_gather` fetches the whole weights, and
+// `start_reduce` and `finish_reduce` turn a whole gradient into a shard of the average.
 namespace shardgrad::detail {
 namespace {
 
@@ -19,7 +22,7 @@ static_assert(flat_alignment % kernels::SquareBins::group == 0,
 Array& shard_grad(const Tensor& parameter) { return impl_of(parameter).shard->grad; }
 Array& whole_grad(const Tensor& parameter) { return leaf_of("FSDP", parameter).grad; }
 
-/// Without memory, until it is acquired.
+/// A buffer that has no memory until it is acquired. Until then, reading it throws `absence`.
 Array flat_buffer(std::int64_t size, DType dtype, Device device, MemoryKind kind,
                   std::string absence = {}) {
   Array buffer = Array::released({size}, dtype, device, std::move(absence));
@@ -27,7 +30,8 @@ Array flat_buffer(std::int64_t size, DType dtype, Device device, MemoryKind kind
   return buffer;
 }
 
-/// Gives `whole` memory that releasing only hides, and returns that memory.
+/// Gives `whole` permanent memory, and returns that memory. From now on, releasing `whole` only
+/// makes it unreadable, and acquiring it shows the same values again.
 Array back_for_good(const Array& whole, MemoryKind kind) {
   Array memory = flat_buffer(whole.numel(), whole.dtype(), whole.device(), kind);
   memory.storage().acquire();
@@ -132,10 +136,11 @@ void FlatParameters::start_gather() {
   const bool stale = std::exchange(update_expected_, false) || changed;
   if (weights_.storage().resident() && !stale) return;
   finish_gather();
-  // Refilling with the same values is no write, as far as saved tensors are concerned.
+  // Backward refuses a saved tensor whose version has changed. Gathering the same values again is
+  // no change, so the version moves only if the shard's has.
   if (changed) weights_.storage().bump_version();
   weights_.storage().acquire();
-  if (weights_.storage().borrowed() && !stale) return;  // they were only hidden
+  if (weights_.storage().borrowed() && !stale) return;  // hidden, but still up to date
   const bool converts = shard_.dtype() != weights_.dtype();
   if (converts) kernels::copy(shard_, own_shard(weights_));
   gathering_ = group_->all_gather(weights_, converts ? own_shard(weights_) : shard_, name_);
@@ -158,7 +163,8 @@ void FlatParameters::open_gradients() {
   gradients_.storage().acquire();
   if (!keeps_whole_gradients_) return;
   finish_sync();
-  // Backward is about to write over an earlier average.
+  // Under ZeRO-1 the shard lies inside the whole gradient, so backward is about to write over any
+  // earlier average. Move that out of the way first.
   for (const Member& member : members_) move_out_of_buffer(shard_grad(member.tensor));
 }
 
@@ -203,7 +209,7 @@ void FlatParameters::finish_reduce() {
     const Array home = local_part(grad_shard_, member);
     const Array fresh = local_part(reduced, member);
     if (Array& grad = shard_grad(member.tensor); grad.defined()) {
-      if (ordered_) continue;  // that sum has gone on from the earlier gradient
+      if (ordered_) continue;  // the ordered sum already includes the earlier gradient
       kernels::map(kernels::functor::Add{}, {grad, fresh}, home);
       grad.move_onto(home);
       grad.storage().bump_version();
@@ -218,7 +224,8 @@ void FlatParameters::finish_reduce() {
 
 void FlatParameters::start_sync() {
   if (!std::exchange(unsynced_, false)) return;
-  // What was averaged before is the same on all copies, so it can be averaged again.
+  // The part that an earlier sync averaged is equal on all copies, so averaging it again leaves it
+  // as it is.
   syncing_ = ordered_ ? copies_->all_gather(grad_shard_, own_total(), name_)
                       : copies_->all_reduce(grad_shard_, dist::ReduceOp::avg, name_);
 }
@@ -250,7 +257,8 @@ std::size_t FlatParameters::settle_usage(UsageVote& vote, std::size_t first,
     ++first;
   }
   reduced_in_this_pass_ = false;
-  if (grad_shard_.storage().resident() && is_frozen() && !has_gradients()) {  // frozen lately
+  // Parameters that were frozen after they had been trained give their gradient memory back.
+  if (grad_shard_.storage().resident() && is_frozen() && !has_gradients()) {
     gradients_.storage().borrow(nullptr);
     grad_shard_ =
         flat_buffer(shard_.numel(), shard_.dtype(), shard_.device(), MemoryKind::gradients);
@@ -264,13 +272,13 @@ void FlatParameters::abandon_gradients() {
   finish_sync();
   reduced_in_this_pass_ = false;
   for (Member& member : members_) {
-    // The ranks cannot vote now, so all drop the gradients that this pass began.
+    // The ranks cannot vote after a failure, so each drops the gradients that this pass created.
     if (member.provisional) drop_gradient(shard_grad(member.tensor));
     member.reached = member.provisional = false;
     if (!keeps_whole_gradients_) whole_grad(member.tensor) = {};
   }
-  if (!keeps_whole_gradients_)
-    gradients_.storage().release();  // else earlier microbatches are in it
+  // Under ZeRO-1 the whole gradient stays, because it holds the earlier microbatches.
+  if (!keeps_whole_gradients_) gradients_.storage().release();
 }
 
 }  // namespace shardgrad::detail

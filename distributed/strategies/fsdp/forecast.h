@@ -14,9 +14,11 @@ class UnitForecast {
  public:
   explicit UnitForecast(std::size_t depth) : depth_(depth) {}
 
+  /// The units that should run next, the nearest first.
   const std::vector<Unit*>& expected() const { return expected_; }
   void expect(std::vector<Unit*> units) { expected_ = std::move(units); }
-  /// What backward will reach after a unit whose forward ends now.
+  /// The units whose forwards ended last, the latest first. If a unit's forward ends now, these are
+  /// the units that backward will reach after it.
   const std::vector<Unit*>& last_finished() const { return last_finished_; }
 
   void forward_began(Unit& unit) {
@@ -37,7 +39,7 @@ class UnitForecast {
     expected_.clear();
   }
 
-  /// Keeps only the order that it has learnt.
+  /// Forgets the pass that was running, but keeps the order of the units that it has learnt.
   void restart() {
     last_begun_ = nullptr;
     expected_.clear();
@@ -46,7 +48,7 @@ class UnitForecast {
 
  private:
   std::size_t depth_;
-  std::map<const Unit*, Unit*> successors_;
+  std::map<const Unit*, Unit*> successors_;  // the unit whose forward began after each one's
   std::vector<Unit*> expected_;
   Unit* last_begun_ = nullptr;
   std::vector<Unit*> last_finished_;  // the latest first

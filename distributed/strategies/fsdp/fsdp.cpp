@@ -11,8 +11,8 @@
 #include "shardgrad/distributed/strategies/fsdp/partition.h"
 #include "shardgrad/distributed/strategies/fsdp/reductions.h"
 
-// When each unit is gathered, released and reduced. Each hook is one transition between the states
-// of unit.h:
+// FSDP's schedule: when each unit is gathered, released and reduced. Start at the `Scheduler`'s
+// four hooks, each of which is one transition between the states of unit.h:
 //
 //   hook            from                        to               on the way
 //   pre_forward     sharded, prefetched         forward          gather
@@ -21,6 +21,8 @@
 //   post_backward   backward                    sharded          release, and reduce-scatter
 //
 // While one unit computes, the next is prefetched, so that its hook finds the weights waiting.
+// partition.h chooses the units, forecast.h guesses which is next, and flat_parameters.h holds the
+// memory and calls the collectives.
 namespace shardgrad::detail {
 namespace {
 
@@ -28,8 +30,8 @@ namespace {
 /// under `checkpoint` a block's backward calls its forward again.
 struct UnitRun {
   Unit* unit;
-  UnitState afterwards;  // what the unit goes back to
-  std::int64_t began;    // when its forward did, on the scheduler's clock
+  UnitState afterwards;  // the unit's state once this run ends
+  std::int64_t began;    // when its forward began, on the scheduler's clock
   std::optional<autograd::BackwardBracket> bracket;
 };
 
@@ -48,7 +50,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
     groups_.copies = group.split(group.rank() % options_.shard_size);
   }
 
-  /// The first unit is the model's own.
+  /// The first unit to be added is the root, which is the model itself.
   Unit& add_unit(const UnitPlan& plan) {
     Unit& unit = units_.emplace_back(
         Unit{units_.empty() ? "the root FSDP unit" : "FSDP unit " + plan.module->path()});
@@ -83,23 +85,26 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   }
 
   void pre_backward(Unit& unit, std::int64_t began, bool accumulates) {
-    if (unit.state == UnitState::kept) unit.state = UnitState::prefetched;  // its wait is over
+    // The unit was kept only for this backward, so `post_backward` may release it.
+    if (unit.state == UnitState::kept) unit.state = UnitState::prefetched;
     enter(unit, UnitState::backward, began);
     if (accumulates) unit.for_buffers(&FlatParameters::open_gradients);
   }
 
   void post_backward(Unit& unit) {
     leave(innermost_run_of(unit));
-    // Only ZeRO-1 has room for whole gradients to accumulate in.
+    // Under `no_sync` only ZeRO-1 can put off the reduction, since only it keeps whole gradients.
     const bool defers =
         !settings_->sync && options_.sharding_strategy == dist::ShardingStrategy::zero1;
-    // An ordered sum takes each microbatch as one term, however often that has called the unit.
+    // In an exact run, a microbatch's gradient must be one term of the sum. So a unit that the
+    // forward called several times is reduced only after the backward of all those calls.
     if (groups_.ordered && std::ranges::any_of(unit.buffers, &FlatParameters::awaits_gradients))
       return;
     if (!defers && unit.state != UnitState::backward) reductions_.start(unit);
   }
 
-  /// The last microbatch must finish the work of the others, even if it runs no unit's backward.
+  /// A pipeline calls it at the start of each backward. The last microbatch must finish the
+  /// reductions that earlier ones put off, even if it runs no unit's backward.
   void join_pass() {
     if (!settings_->sync) return;
     if (!pass_.armed()) begin_backward();
@@ -109,7 +114,8 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
  private:
   // Changing state.
 
-  /// Makes a unit's weights ready, with those of the expected units on their way.
+  /// Begins a run: gathers the unit's weights and waits for them, and starts gathering those of the
+  /// units that are expected next.
   void enter(Unit& unit, UnitState state, std::int64_t began) {
     const UnitState before = std::exchange(unit.state, state);
     running_.push_back(
@@ -135,6 +141,8 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
       running_.back().unit->state = running_.back().afterwards;
   }
 
+  /// Frees the weights of each prefetched unit that is not expected next. A unit whose run has just
+  /// ended counts as prefetched, so this frees its weights too.
   void release_unexpected() {
     for (Unit& unit : units_) {
       if (unit.state != UnitState::prefetched ||
@@ -145,7 +153,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
     }
   }
 
-  /// Afterwards only the first `outer_runs` are running, and no unit is kept or expected.
+  /// Ends all runs but the first `outer_runs`, and leaves no unit kept or expected.
   void restart(std::size_t outer_runs) {
     unwind_to(outer_runs);
     for (Unit& unit : units_) {
@@ -156,7 +164,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
 
   // From forward to backward.
 
-  /// An output must outlive the release of the weights.
+  /// Copies each output that is a view of the weights, since their memory is about to be freed.
   static void copy_views_of_weights(const Unit& unit, std::vector<Tensor>& outputs) {
     for (Tensor& output : outputs) {
       for (const FlatParameters& buffer : unit.buffers) {
@@ -185,14 +193,15 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
                               [self, unit = run.unit] { self->post_backward(*unit); });
   }
 
-  /// However the pass ends, it leaves the units sharded.
+  /// Arranges what happens when this backward pass ends or throws. Both leave the units sharded.
   void begin_backward() {
     check_parameters_();
     const auto at_end = [self = shared_from_this(), outer_runs = running_.size()] {
       self->restart(outer_runs);
       self->release_unexpected();
       const std::vector<Tensor> used = self->reductions_.finish(self->units_);
-      // What an exact run has summed before its last backward depends on the ranks.
+      // Before an exact run's last backward, the partial sum depends on the number of ranks, so the
+      // user's gradient hooks must not see it.
       if (self->groups_.ordered && !self->settings_->sync) return;
       std::for_each(used.rbegin(), used.rend(), sharding::run_gradient_hooks);
     };
@@ -204,8 +213,9 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
     pass_.arm(at_end, if_it_throws);
   }
 
-  /// `autograd::grad` calls no `post_backward`. But it runs in reverse order too, so on reaching
-  /// this time of the forward, it has finished with the units that began later.
+  /// Ends the backward runs of the units whose forward began after `time`. `autograd::grad` calls
+  /// no `post_backward` to end them. But it visits ops in reverse order, so when it reaches an op
+  /// of that time, it has finished with those units.
   void unwind_backwards_after(std::int64_t time) {
     while (!running_.empty() && running_.back().unit->state == UnitState::backward &&
            running_.back().began > time)
@@ -213,7 +223,8 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   }
 
   bool is_root(const Unit& unit) const { return &unit == &units_.front(); }
-  /// Under `checkpoint`, or in a user's op that recomputes during backward.
+  /// Whether this forward is a recomputation: under `checkpoint`, or by a user's op during
+  /// backward.
   bool is_repeating_forward() const { return pass_.armed() || is_recomputing(); }
 
   UnitRun& innermost_run_of(const Unit& unit) {

@@ -7,6 +7,8 @@
 #include "shardgrad/distributed/strategies/replicas.h"
 #include "shardgrad/nn/containers.h"
 
+// Chooses FSDP's units, gives each parameter to one of them, and groups a unit's parameters into
+// flat buffers. Start at `partition_into_units`.
 namespace shardgrad::detail {
 namespace {
 
@@ -14,7 +16,7 @@ using Chain = std::vector<nn::Module*>;  // the units around a module, outermost
 
 bool can_be_unit(const nn::Module& module) {
   const auto* container = dynamic_cast<const Container*>(&module);
-  return container == nullptr || container->has_forward();  // or its hooks would never run
+  return container == nullptr || container->has_forward();  // without one, no hook would run
 }
 
 std::int64_t parameters_outside_units(const nn::Module& module, std::int64_t least) {
@@ -56,17 +58,20 @@ class Partitioner {
   }
 
   const dist::WrapPolicy& policy_;
-  std::map<const void*, Chain> around_;
+  std::map<const void*, Chain> around_;  // for each parameter, the units around all its holders
 };
 
-/// Ranks that hold the same parameter must shard it alike, so it cannot lie beside parameters that
-/// differ between them. Two pipeline stages share a tied one and nothing else; tensor-parallel
-/// ranks share all that are not split, and differ in those that are split unevenly.
+/// Ranks that hold the same parameter must shard it at the same places, so its buffer must have the
+/// same layout on all of them. Two cases would break that. The first and last pipeline stages share
+/// a tied parameter, but none of its neighbours. And a parameter that is split unevenly has
+/// different sizes on the tensor-parallel ranks, which would shift the neighbours that those ranks
+/// share.
 bool needs_own_buffer(const Tensor& parameter) {
   return sharding::is_tied(parameter) || sharding::is_split_unevenly(parameter);
 }
 
-/// Frozen parameters lie apart, so that nothing is reduced for them, or gathered again under ZeRO.
+/// Frozen parameters get buffers of their own, which are never reduced, and which ZeRO-1 and ZeRO-2
+/// gather only once.
 bool can_share_buffer(const Tensor& a, const Tensor& b) {
   return a.dtype() == b.dtype() && a.device() == b.device() &&
          a.requires_grad() == b.requires_grad() && !needs_own_buffer(a) && !needs_own_buffer(b);

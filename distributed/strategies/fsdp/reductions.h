@@ -9,8 +9,8 @@
 
 namespace shardgrad::detail {
 
-/// The reduce-scatters of a backward pass. One unit's runs behind the computation; more would only
-/// hold more whole gradients.
+/// The reduce-scatters of a backward pass. One unit's reduce-scatter runs while backward computes
+/// the next unit. Running more at once would only keep more whole gradients in memory.
 class UnitReductions {
  public:
   UnitReductions(dist::ProcessGroup group, std::shared_ptr<const nn::CallSettings> settings)
@@ -25,7 +25,7 @@ class UnitReductions {
   /// Makes `finish` do its work even if this pass starts no reduction.
   void insist() { must_finish_ = true; }
 
-  /// Finishes them all, and returns the parameters that backward reached on any rank.
+  /// Finishes all reductions, and returns the parameters that backward reached on any rank.
   std::vector<Tensor> finish(std::deque<Unit>& units) {
     if (!std::exchange(must_finish_, false) && running_ == nullptr) return {};
     std::vector<bool> reached;
@@ -50,7 +50,7 @@ class UnitReductions {
     return used;
   }
 
-  /// After a pass that threw.
+  /// Cleans up after a backward pass that threw.
   void abandon(std::deque<Unit>& units) {
     running_ = nullptr;
     must_finish_ = false;

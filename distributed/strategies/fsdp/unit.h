@@ -8,12 +8,13 @@
 
 namespace shardgrad::detail {
 
+/// Where a unit is in a step. The table at the top of fsdp.cpp shows the transitions.
 enum class UnitState : std::uint8_t {
   sharded,     // the rank has only its shard of the weights
   prefetched,  // the whole weights are here or on their way, and stay while the unit is expected
-  forward,
-  kept,  // still gathered after forward, for backward
-  backward,
+  forward,     // its forward is running
+  kept,        // still gathered after forward, for backward
+  backward,    // its backward is running
 };
 
 /// A module whose parameters are gathered, released and reduced together.

@@ -11,6 +11,9 @@
 #include "shardgrad/distributed/strategies/pipeline/tied_relay.h"
 #include "shardgrad/distributed/strategies/replicas.h"
 
+// Runs a pipeline's step. `pipeline_actions` lists a stage's forwards and backwards, and
+// `Pipeline::run` carries them out. Activations go to the next stage in `pass_on`, through the
+// differentiable `send` and `recv`, so backward sends their gradients back by itself.
 namespace shardgrad::dist {
 
 using detail::check;
@@ -33,7 +36,8 @@ Generator::DrawsByModule counts_in(const Tensor& tensor) {
   return counts;
 }
 
-/// A backward that starts from it calls `callback`, if there is one, before any op.
+/// An extra root for backward, which calls `callback`, if there is one, before any op runs. It lets
+/// DDP or FSDP take part even in a backward that reaches none of their parameters.
 Tensor root_that_calls(const std::function<void()>& callback) {
   Tensor root = zeros({}, {.requires_grad = true});
   if (callback) root.register_post_accumulate_grad_hook(callback);
@@ -58,7 +62,8 @@ std::vector<PipelineAction> pipeline_actions(PipelineSchedule schedule, int stag
 
 bool Stage::has(std::int64_t block) const {
   if (block < begin || block >= end) return false;
-  // The stage's own code starts here, so its random numbers follow those of the stages before.
+  // The model is about to run one of this stage's blocks. From here on, each module counts its
+  // random draws on from where the earlier stages stopped.
   if (const auto& earlier = Generator::current().earlier) earlier->in_use = true;
   return true;
 }
@@ -97,8 +102,10 @@ void Pipeline::run(std::int64_t microbatches, const Forward& forward,
                    nn::CallSettings& strategy) const {
   const std::vector<PipelineAction> actions =
       pipeline_actions(schedule_, group_.rank(), group_.size(), microbatches);
+  // After the previous step, the first and last stages both hold a tied weight's summed gradient.
+  // If the program accumulates on top of that, only one may keep it, or it would be counted twice.
   if (std::exchange(*tied_are_summed_, false) && stage_.last) {
-    for (const Tensor& parameter : tied_) parameter.set_grad({});  // the first stage keeps the sum
+    for (const Tensor& parameter : tied_) parameter.set_grad({});
   }
 
   detail::TiedRelay relay(exact_ ? tied_anywhere_ : std::vector<Tensor>(), stage_, group_, device_);
@@ -112,9 +119,10 @@ void Pipeline::run(std::int64_t microbatches, const Forward& forward,
       });
       continue;
     }
+    // Only the step's last backward averages the gradients over the data-parallel ranks.
     const detail::Scoped syncing(strategy.sync, strategy.sync && action == actions.back());
     std::vector<Tensor> roots{root_that_calls(strategy.join_backward)};
-    // The first stages may be frozen, or have skipped what they train.
+    // An early stage's output needs no gradient if all before it is frozen, or was not used.
     if (stage_.last || output.requires_grad()) roots.push_back(output);
     output = {};
     relay.backward(std::move(roots));
@@ -125,8 +133,8 @@ void Pipeline::settle_gradients() const {
   if (placed_.empty()) return;
   sum_tied_gradients();
   *tied_are_summed_ = true;
-  // Another stage's parameter is like an empty shard: it has a gradient if its owner's has, so that
-  // optimizers keep the same entries on every rank.
+  // Optimizers must keep the same entries on every rank. So a parameter of another stage, which is
+  // an empty shard here, gets an empty gradient exactly when it has a gradient on its own stage.
   std::vector<bool> used_here;
   used_here.reserve(placed_.size());
   for (const Tensor& parameter : placed_)

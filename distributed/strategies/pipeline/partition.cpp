@@ -8,6 +8,8 @@
 #include "shardgrad/distributed/strategies/pipeline/pipeline.h"
 #include "shardgrad/distributed/strategies/replicas.h"
 
+// Cuts a model into pipeline stages. Every rank builds the whole model. `Pipeline::partition` then
+// gives each block a stage, and drops the values of the tensors that belong to other stages.
 namespace shardgrad::dist {
 namespace {
 
@@ -21,7 +23,8 @@ bool is_within_any(const std::string& name, const std::vector<std::string>& path
   return std::ranges::any_of(paths, [&](const std::string& path) { return is_within(name, path); });
 }
 
-/// Parameters and buffers. One that is tied, or whose module is, comes under each of its names.
+/// Appends the parameters and buffers. A tensor with several names, because it or its module is
+/// tied, is listed under each of them.
 void collect_state(const nn::Module& module, const std::string& prefix, nn::NamedTensors& state) {
   for (const auto& [name, child] : module.named_children())
     collect_state(*child, prefix + name + '.', state);
@@ -33,7 +36,9 @@ void collect_state(const nn::Module& module, const std::string& prefix, nn::Name
 
 /// Each block's stage, such that the costliest stage is as cheap as it can be and none is empty.
 std::vector<int> balance(const std::vector<std::int64_t>& costs, int stages) {
-  // Filled from the end: the first stages hold the most microbatches, so they get the slack.
+  // `fill` packs the blocks into stages of at most `limit`, and a binary search finds the lowest
+  // limit that fits. It starts at the last stage, so that any spare room goes to the first stages,
+  // which hold the activations of the most microbatches.
   const auto fill = [&](std::int64_t limit) {
     std::vector<int> stage_of(costs.size());
     int stage = stages - 1;
@@ -77,7 +82,7 @@ std::vector<std::string> block_paths(nn::Module& model, const std::string& conta
 void Pipeline::check_parameters(const nn::Module& model) const {
   std::set<const void*> placed;
   for (const Tensor& tensor : placed_) placed.insert(sharding::identity(tensor));
-  // Without `partition`, each stage has a model of its own making.
+  // If `partition` was not called, the program built each stage itself, and any parameter is fine.
   refuse_new_parameters("Pipeline", model, [&](const Tensor& parameter) {
     return placed.empty() || placed.contains(sharding::identity(parameter));
   });

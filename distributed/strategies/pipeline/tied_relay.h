@@ -11,8 +11,10 @@
 
 namespace shardgrad::detail {
 
-/// On one rank, backward writes the head's gradient of a tied weight, and then adds the embedding's
-/// to it. An exact run must add in that order on a pipeline too. So for each microbatch the last
+/// Keeps an exact run's order of adding for a weight that the embedding and the head share.
+///
+/// On one rank, backward writes the head's term of that weight's gradient, and then adds the
+/// embedding's term to it. A pipeline must add in the same order. So for each microbatch, the last
 /// stage's term travels back through the stages, and the first stage's backward starts from it.
 class TiedRelay {
  public:
@@ -23,13 +25,15 @@ class TiedRelay {
     std::ranges::copy_if(tied, std::back_inserter(tied_), &Tensor::requires_grad);
     terms_.resize(tied_.size());
     for (std::size_t i = 0; i < tied_.size() && (stage.first || stage.last); ++i) {
-      // A hook also makes backward collect the gradient apart, and not in FSDP's buffer, which has
-      // no memory yet when the first stage's backward starts.
+      // The last stage's hook copies its term. The first stage needs a hook too: with one, backward
+      // collects the gradient in a tensor of its own and not in FSDP's buffer, which has no memory
+      // yet when that stage's backward starts.
       hooks_.push_back(tied_[i].register_hook([this, i](const Tensor& grad) {
         if (stage_.last) terms_[i] = split::untagged(grad).clone();
         return Tensor();
       }));
-      // The user's own hooks count once, on the first stage's sum.
+      // This hook goes before the user's, so that the term is sent unchanged. The user's hooks then
+      // take effect only once, on the first stage's sum.
       impl_of(tied_[i]).origin.node->outputs[0].hooks.move_last_to_front();
     }
   }
@@ -39,7 +43,7 @@ class TiedRelay {
     for (const HookHandle& hook : hooks_) hook.remove();
   }
 
-  /// The terms will go to the stage before, just ahead of the gradient of what it has sent.
+  /// Makes backward send the terms to the stage before, just ahead of the gradient of `input`.
   void send_with_gradient_of(const Tensor& input) {
     if (tied_.empty() || stage_.first || !input.requires_grad()) return;
     input.register_hook([this](const Tensor& /*grad*/) {
@@ -48,6 +52,7 @@ class TiedRelay {
     });
   }
 
+  /// Runs one microbatch's backward, after receiving the terms from the next stage.
   void backward(std::vector<Tensor> roots) {
     std::vector<Tensor> grads(roots.size());
     for (std::size_t i = 0; i < tied_.size() && !stage_.last; ++i) {

@@ -12,13 +12,16 @@
 #include "shardgrad/nn/lora.h"
 #include "shardgrad/nn/transformer.h"
 
+// Applies a plan of tensor, sequence or context parallelism to a model. Start at `parallelize`,
+// which cuts each named layer's weights down to this rank's part, and tags them as split. The
+// layers' code does not change: ops see the tags, and call the collectives (autograd/split/).
 namespace shardgrad::dist {
 namespace {
 
 using namespace detail;
 
-/// How to split one parameter. Along `dim` it consists of `strips` equal stretches, as a joint
-/// projection has three, and each rank takes its share of each.
+/// How to split one parameter. Along `dim` it consists of `strips` equal stretches, and each rank
+/// takes its share of each. Attention's joint projection has three: queries, keys and values.
 struct Division {
   Tensor parameter;
   TensorSplit style;
@@ -58,7 +61,8 @@ std::vector<Division> divisions_for(const nn::Module& module, TensorSplit style,
   return {{layer->weight, style}, {layer->bias, style}};
 }
 
-/// An update b a is split as its weight is: b has the weight's rows, and a its columns.
+/// Adds the LoRA factors of the split weights. An adapter adds the product b a to its weight, so b
+/// is split if the weight's rows are, and a if its columns are.
 void divide_adapters(const nn::Module& model, std::vector<Division>& divisions) {
   for (const nn::Adapter& adapter : nn::adapters_of(model)) {
     const auto weight = std::ranges::find_if(
@@ -70,6 +74,7 @@ void divide_adapters(const nn::Module& model, std::vector<Division>& divisions) 
   }
 }
 
+/// Replaces the parameter with this rank's part, and records where that lies in the whole.
 void apply(const Division& division, const ProcessGroup& group) {
   const Shape whole = division.parameter.shape();
   const std::int64_t strip = whole[division.dim] / division.strips;
@@ -90,7 +95,8 @@ void apply(const Division& division, const ProcessGroup& group) {
                                             division.style == TensorSplit::vocabulary}));
 }
 
-/// What is not split must meet the same dropout on all ranks, so all draw as the first does.
+/// Gives all ranks the random state of the group's first. A tensor that is not split must get the
+/// same dropout mask on every rank, or the ranks' copies of it would differ.
 void draw_alike(const ProcessGroup& group) {
   struct Shared {
     Generator::Counters counters;
@@ -106,7 +112,7 @@ void draw_alike(const ProcessGroup& group) {
   generator.drawing_rank = shared->rank;
 }
 
-/// Has the outputs of the plan's modules split by position from now on.
+/// Adds a hook to each of the plan's modules, which splits its outputs by position.
 void split_outputs(const char* caller, nn::Module& model, const ProcessGroup& group,
                    const SequencePlan& plan, Tag::Kind kind) {
   check(plan.dim < 0 && plan.dim >= -Shape::max_dims,

@@ -9,12 +9,13 @@
 
 namespace shardgrad::dist {
 
+/// How `parallelize` divides a layer among the ranks.
 enum class TensorSplit : std::uint8_t {
   /// A `Linear`, by output features. Each rank gets its part of the result.
   columns,
   /// A `Linear`, by input features. The ranks' results are summed.
   rows,
-  /// A `MultiheadAttention`.
+  /// A `MultiheadAttention`, by heads. The number of ranks must divide the number of heads.
   heads,
   /// An `Embedding`, or the `Linear` that makes logits, for any number of tokens.
   /// `linear_cross_entropy` never gathers the logits; `linear` does.
@@ -24,14 +25,16 @@ enum class TensorSplit : std::uint8_t {
 /// Paths of modules, where `*` stands for any one name, and how to split each.
 using TensorPlan = std::vector<std::pair<std::string, TensorSplit>>;
 
-/// Divides the layers that the plan names among the group, whose ranks then all run the model on
-/// the same batch. Their parameters take the shape of this rank's part; `full_tensor()` and state
-/// dicts see the whole. Ops follow the split from there (autograd/split.h), and give the result of
-/// one rank or throw. Call it before `Pipeline`, `DDP` and `FSDP`, and before any optimizer.
+/// Tensor parallelism: divides the layers that the plan names among the group, whose ranks then all
+/// run the model on the same batch. Those layers' parameters take the shape of this rank's part;
+/// `full_tensor()` and state dicts see the whole. Each later op follows the split
+/// (autograd/split.h): it gives the result that a single rank would get, or throws. Call it before
+/// `Pipeline`, `DDP` and `FSDP`, and before any optimizer.
 void parallelize(nn::Module& model, const ProcessGroup& group, const TensorPlan& plan);
 
-/// Where a model's activations come to be split by position. From there on ops follow the split,
-/// and give the result of one rank or throw. Such a tensor shows its whole length in `size()`.
+/// Where a model's activations begin to be split by position. Each later op follows the split: it
+/// gives the result that a single rank would get, or throws. Such a tensor shows its whole length
+/// in `size()`.
 struct SequencePlan {
   /// Paths of the modules whose outputs are split, such as the embedding.
   std::vector<std::string> after;
@@ -49,9 +52,10 @@ void split_sequence(nn::Module& model, const ProcessGroup& group, const Sequence
 /// sum the ranks' gradients too; otherwise backward does so for each parameter.
 void split_context(nn::Module& model, const ProcessGroup& group, const SequencePlan& plan);
 
-/// The same for one tensor that all ranks of the group have whole, such as a pipeline stage's
-/// input.
+/// Splits the positions of one tensor that all ranks of the group have whole, such as a pipeline
+/// stage's input, for sequence parallelism.
 Tensor split_sequence(const Tensor& x, const ProcessGroup& group, std::int64_t dim = -2);
+/// Splits the positions of one such tensor for context parallelism.
 Tensor split_context(const Tensor& x, const ProcessGroup& group, std::int64_t dim = -2);
 
 }  // namespace shardgrad::dist
