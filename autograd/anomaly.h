@@ -6,7 +6,7 @@
 
 namespace shardgrad::detail {
 
-/// The worst that an array holds.
+/// The worst kind of value in an array. NaN counts as worse than infinity.
 enum class Anomaly : std::uint8_t { none, infinity, nan };
 
 Anomaly find_anomaly(const Array& array);

@@ -35,7 +35,8 @@ bool BackwardBracket::close(std::vector<Tensor>& outputs, std::function<void(boo
   auto replacement = passed.begin();
   for (Tensor& output : outputs) {
     if (!output.requires_grad()) continue;
-    // The marker's result replaces the output for good, so it is a view only if that was one.
+    // The marker's result is an alias, but it replaces the output for good. So it counts as a view,
+    // which limits in-place writes, only if the output was a view.
     const bool was_view = detail::impl_of(output).base != nullptr;
     output = was_view ? *replacement++ : detail::as_result(*replacement++);
   }

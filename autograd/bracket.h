@@ -15,13 +15,14 @@ namespace shardgrad::autograd {
 /// whichever parameters and inputs need gradients.
 class BackwardBracket {
  public:
-  /// The stretch begins.
+  /// Begins the stretch.
   BackwardBracket();
 
-  /// The stretch ends, and `outputs` are replaced by the tensors to go on with. Returns false, and
-  /// does nothing, if none of them needs a gradient.
+  /// Ends the stretch, and replaces `outputs` by the tensors that forward must go on with. Returns
+  /// false, and does nothing, if none of them needs a gradient.
   ///
-  /// `autograd::grad` adds to no leaf: it passes false to `before`, and never calls `after`.
+  /// `before` is told whether the pass adds gradients to leaves. `autograd::grad` does not: it
+  /// passes false to `before`, and never calls `after`.
   bool close(std::vector<Tensor>& outputs, std::function<void(bool accumulates)> before,
              std::function<void()> after) const;
 

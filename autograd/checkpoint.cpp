@@ -1,3 +1,8 @@
+// The first run of a checkpointed function builds the graph as usual, but a pack hook gives each op
+// an empty slot in place of each tensor that it saves. When backward first needs such a tensor,
+// `refill` runs the function again and puts the nth tensor that is saved into the nth slot. The
+// graph of that second run is thrown away.
+
 #include "shardgrad/autograd/checkpoint.h"
 
 #include "shardgrad/autograd/kept_results.h"
@@ -5,9 +10,11 @@
 
 namespace shardgrad::detail {
 
+/// One call of `checkpoint`: all that is needed to run its function again.
 class Recomputation {
  public:
-  /// Stands for one saved tensor. The op that saved it owns it, so it goes when that op has run.
+  /// Stands for one saved tensor. The op that saved the tensor owns the slot, so the slot is freed
+  /// when that op's backward has run.
   struct Slot {
     Shape shape;
     DType dtype;
@@ -34,6 +41,7 @@ class Recomputation {
   }
 
  private:
+  /// Runs the function again, and fills the slots that some op still owns.
   void refill() {
     for (const Saved& input : inputs_) input.unpack("checkpoint");  // throws if one has changed
     std::size_t count = 0;

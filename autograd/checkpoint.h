@@ -7,12 +7,15 @@
 
 #include "shardgrad/autograd/modes.h"
 
+// Activation checkpointing trades time for memory: forward drops the tensors that backward needs,
+// and backward computes them again. checkpoint.cpp explains how.
 namespace shardgrad {
 namespace detail {
 
 class Recomputation;
 
-/// While it lives, ops drop what they save, and backward gets it back by calling `forward` again.
+/// While this guard lives, ops drop the tensors that they would save. Backward gets those tensors
+/// back by calling `forward` again.
 class [[nodiscard]] RecomputeOnDemand {
  public:
   RecomputeOnDemand(Recompute policy, std::function<void()> forward,
@@ -27,14 +30,14 @@ class [[nodiscard]] RecomputeOnDemand {
 }  // namespace detail
 
 /// Whether `checkpoint` is running a function for the second time. A `forward` that updates state,
-/// such as a running mean, should leave that alone then.
+/// such as a running mean, should skip the update in that run.
 inline bool is_recomputing() { return detail::modes().recomputing; }
 
 /// Returns `function(arguments...)` without keeping what its ops save for backward. Backward runs
-/// it again, with the same random numbers and autocast mode.
+/// the function again, with the same random numbers and autocast mode.
 ///
-/// The function and its arguments are copied for that, so capture by value, or what outlives
-/// backward.
+/// The function and its arguments are copied for that second run. A lambda should capture by value,
+/// or refer only to objects that outlive backward.
 template <class Function, class... Arguments>
 // NOLINTNEXTLINE(performance-unnecessary-value-param): calling the copy may change it
 auto checkpoint(Recompute policy, Function function, Arguments... arguments) {
@@ -45,7 +48,8 @@ auto checkpoint(Recompute policy, Function function, Arguments... arguments) {
   return function(arguments...);
 }
 
-/// The same with the policy `full`, or in a `Trainer` with the one that its settings name.
+/// A `checkpoint` with the policy `Recompute::full`, or in a `Trainer` with the policy that the
+/// trainer's settings name.
 template <class Function, class... Arguments>
 auto checkpoint(Function function, Arguments... arguments) {
   return shardgrad::checkpoint(detail::modes().policy, std::move(function),

@@ -34,8 +34,8 @@ inline DType dtype_from_dlpack(int code, int bits, int lanes) {
 
 namespace ops {
 
-/// The elements of `x`, without its history, which live until the receiver calls the deleter.
-/// On a GPU it first waits for them to be computed.
+/// Lends the elements of `x`, without its history, to another library. They stay alive until the
+/// receiver calls the deleter. On a GPU it first waits for them to be computed.
 template <class Managed = DLManagedTensor>
 Managed* to_dlpack(const Tensor& x) {
   struct Loan {
@@ -62,7 +62,8 @@ Managed* to_dlpack(const Tensor& x) {
   return &loan.release()->managed;
 }
 
-/// Takes over `managed`, unless it throws. On a GPU, the sender must have finished writing.
+/// A tensor over another library's memory. It takes ownership of `managed`, unless it throws. On a
+/// GPU, the sender must have finished writing.
 template <class Managed>
 Tensor from_dlpack(Managed* managed) {
   if (managed == nullptr) throw Error("from_dlpack: the pointer is null");

@@ -1,3 +1,13 @@
+// The backward pass. Start at `Pass::run`. A pass has three steps:
+// 1. `discover` finds the nodes that the outputs depend on and sorts them, latest first. An op
+//    finishes after the ops that made its inputs, so that is a topological order.
+// 2. `seed` gives each output the gradient to start from.
+// 3. `run_node` calls each op's backward function, which adds to its inputs' gradients with `add`
+//    or `sink`. Then `release` counts down each input's users, and finishes a leaf at 0.
+//
+// On a first reading, skip the lines about workers (workers.h), and about tags and `summed_over`
+// (split/tag.h).
+
 #include "shardgrad/autograd/engine.h"
 
 #include <algorithm>
@@ -12,7 +22,7 @@
 namespace shardgrad {
 namespace detail {
 
-/// One call of `backward` or `grad`. All of its state is here and none in the graph.
+/// One call of `backward` or `grad`. Unfinished gradients are kept here, and not in the graph.
 class Pass {
  public:
   static inline thread_local Pass* current = nullptr;
@@ -58,6 +68,7 @@ class Pass {
     }
   }
 
+  /// For `grad`: the gradient that arrived at `edge`, or an undefined tensor.
   Tensor captured(const Edge& edge) {
     if (!states_.contains(edge.node.get())) return {};
     return with_tag(wrap(pending(edge).sum), port_of(edge), state(edge));
@@ -73,7 +84,8 @@ class Pass {
   }
   bool needs(const Edge& edge) { return edge.node && state(edge).needed; }
 
-  /// Memory that holds the gradient so far, if any, and that nobody else can see.
+  /// Memory for a kernel to write or add the edge's next gradient to. It holds the sum so far, if
+  /// there is one, and is not shared with another edge's gradient.
   kernels::Sink sink(const Edge& edge) {
     const Port& port = port_of(edge);
     reach(edge);
@@ -89,6 +101,7 @@ class Pass {
     return {sum, accumulate};
   }
 
+  /// Adds `grad` to the edge's gradient. The first to arrive is kept without a copy, if possible.
   void add(const Edge& edge, Array grad) {
     const Port& port = port_of(edge);
     if (grad.shape() != port.shape) return kernels::sum_into(grad, sink(edge));
@@ -103,7 +116,7 @@ class Pass {
     kernels::write(grad, sink(edge));
   }
 
-  /// The same for a gradient that has been summed over ranks, as its tag says.
+  /// `add` for a gradient that has already been summed over the ranks that its tag names.
   void add_summed(const Edge& edge, const Tensor& grad) {
     const Scoped scope(adding_summed_over, impl_of(grad).tag->group);
     add(edge, held_array(grad));
@@ -112,21 +125,24 @@ class Pass {
   static const Port& port_of(const Edge& edge) { return edge.node->outputs[edge.output]; }
 
  private:
+  /// The gradient so far of one output of a node.
   struct Pending {
     Array sum;
-    bool owned = false;
+    bool owned = false;  // whether `sink` has made sure that `sum` may be written to
   };
+  /// What this pass knows about one node.
   struct State {
-    std::span<Pending> grads;
-    int users = 0;  // edges into this node that have yet to deliver
-    bool needed = true;
-    bool wanted = false;
-    bool reached = false;
-    /// Set while all that has arrived has been summed over these ranks. The program may have been
-    /// written to sum it with a collective of its own, which must then change nothing.
+    std::span<Pending> grads;  // one for each output
+    int users = 0;             // edges into this node that have yet to deliver a gradient
+    bool needed = true;        // false if `prune` has found that no wanted tensor needs it
+    bool wanted = false;       // it made a tensor whose gradient `grad` returns
+    bool reached = false;      // a gradient has arrived
+    /// Set while every gradient that has arrived is already a sum over these ranks. If the program
+    /// sums the gradient with a collective of its own, that must not count it twice.
     split::Group summed_over;
   };
 
+  /// Notes that a gradient is arriving at `edge`.
   void reach(const Edge& edge) {
     State& target = state(edge);
     if (!std::exchange(target.reached, true)) {
@@ -143,7 +159,7 @@ class Pass {
     return state.summed_over ? split::with_term(grad, state.summed_over, {}) : grad;
   }
 
-  /// Several inputs may share one gradient, so code that could write to it gets its own.
+  /// Several inputs may share one gradient, so code that could write to it gets a copy.
   static Array writable(Array grad) {
     if (grad.defined() && !grad.sole_owner()) grad = kernels::clone(grad, grad.dtype());
     return grad;
@@ -174,7 +190,7 @@ class Pass {
     }
   }
 
-  /// Leaves only the nodes that lie between the outputs and a wanted tensor.
+  /// Marks as needed only the nodes that lie between the outputs and a wanted tensor.
   void prune(const std::vector<Tensor>& wanted) {
     for (auto& [node, state] : states_) state.needed = false;
     for (const Tensor& input : wanted) {
@@ -228,7 +244,8 @@ class Pass {
     });
   }
 
-  /// Notes that an edge has delivered, and finishes a leaf after its last one.
+  /// Notes that an edge has delivered its gradient. After the last edge into a leaf, it completes
+  /// the leaf's gradient and runs the leaf's hooks.
   void release(const Edge& edge) {
     if (!edge.node) return;
     State& target = state(edge);
@@ -244,6 +261,7 @@ class Pass {
     });
   }
 
+  /// Runs the hooks of the node's outputs and then its backward function, and frees what it saved.
   void run_node(Node& node) {
     const State& own = states_.at(&node);
     if (!own.needed || !own.reached) return;
@@ -272,7 +290,7 @@ class Pass {
     if (options_.retain_graph || node.saved.empty()) {
       node.backward(backward);
     } else {
-      node.saved.clear();  // first, so that the op may overwrite what nobody else holds
+      node.saved.clear();  // first, so that the op may reuse a saved tensor's memory
       std::exchange(node.backward, nullptr)(backward);
     }
     for (const auto& [grad, version] : backward.lent_) {
@@ -292,7 +310,7 @@ class Pass {
     }
   }
 
-  /// What the gradients that this thread is adding have been summed over.
+  /// The ranks over which the gradients that this thread is adding have been summed; usually null.
   static inline thread_local split::Group adding_summed_over;
 
   const char* op_;

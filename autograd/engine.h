@@ -6,17 +6,22 @@
 
 #include "shardgrad/autograd/tensor.h"
 
-// Backward runs ops in exactly the reverse of the order in which they finished, on the calling
-// thread. A leaf's hooks run as soon as the last op that uses it has. The ops of DataParallel's
-// replicas run side by side, each replica's on its own thread.
+// The backward pass. It runs ops in exactly the reverse of the order in which they finished, on the
+// calling thread. A leaf's hooks run as soon as the last op that uses the leaf has run. Only the
+// ops of DataParallel's replicas run side by side, each replica's on its own thread.
 namespace shardgrad::autograd {
 
-/// Adds the gradients of `outputs` to every leaf's. A missing `grad_output` is 1, for one element.
+/// Adds the gradients of `outputs` to the `grad()` of every leaf that they depend on.
+/// `grad_outputs` has the gradient to start from for each output. It may be left out for an output
+/// of one element, and is then 1.
 void backward(const std::vector<Tensor>& outputs, const std::vector<Tensor>& grad_outputs = {},
               BackwardOptions options = {});
 
+/// The options of `autograd::grad`.
 struct GradOptions {
+  /// The gradient to start from for each output. By default 1, for outputs of one element.
   std::vector<Tensor> grad_outputs;
+  /// Keeps saved tensors, so that backward can run through the graph again.
   bool retain_graph = false;
   /// Second derivatives are not supported: asking for them throws.
   bool create_graph = false;
@@ -28,8 +33,8 @@ struct GradOptions {
 std::vector<Tensor> grad(const std::vector<Tensor>& outputs, const std::vector<Tensor>& inputs,
                          const GradOptions& options = {});
 
-/// From a hook or a backward function: runs `callback` when the current pass has finished.
-/// If the pass throws, the callback is destroyed unrun.
+/// Runs `callback` when the current backward pass has finished. Call it from a hook or a backward
+/// function. If the pass throws, the callback is destroyed without being run.
 void on_backward_end(std::function<void()> callback);
 
 }  // namespace shardgrad::autograd

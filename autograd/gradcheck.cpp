@@ -18,7 +18,7 @@ using Jacobian = std::vector<std::vector<double>>;  // [output element][input el
 Jacobian by_backward(const Tensor& output, const Tensor& input) {
   Jacobian rows(output.numel(), std::vector<double>(input.numel()));
   if (!output.requires_grad()) return rows;
-  // With a gradient of 1, a backward that ignored it, or only its sign, would pass.
+  // With a seed of 1, a backward that ignored the incoming gradient, or its sign, would pass.
   constexpr double seed = -2;
   for (std::int64_t row = 0; row < output.numel(); ++row) {
     const Tensor one_hot =

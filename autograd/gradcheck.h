@@ -7,10 +7,11 @@
 
 namespace shardgrad::autograd {
 
+/// A derivative passes if it is within `atol + rtol * abs(d)` of the central difference d.
 struct GradcheckOptions {
-  double eps = 1e-6;
-  double atol = 1e-5;
-  double rtol = 1e-3;
+  double eps = 1e-6;   ///< How far each element is moved, up and down.
+  double atol = 1e-5;  ///< The absolute tolerance.
+  double rtol = 1e-3;  ///< The tolerance relative to the central difference.
 };
 
 /// Compares backward with central differences, for every element of the result and of each input

@@ -12,8 +12,10 @@ namespace shardgrad {
 class HookHandle {
  public:
   HookHandle() = default;
+  /// For the functions that register hooks: `remove` clears the flag `active`.
   explicit HookHandle(std::weak_ptr<bool> active) : active_(std::move(active)) {}
 
+  /// Stops the hook from running. It does nothing if the hook is already gone.
   void remove() const {
     if (const auto active = active_.lock()) *active = false;
   }

@@ -11,12 +11,15 @@ namespace shardgrad::detail {
 
 class KeptResults {
  public:
-  /// In the first run, new memory that is kept. In the second, what the first run put there.
+  /// The memory for the next result. The first run gets new memory, which is kept, and the second
+  /// run gets that same memory with the result in it.
   Array next(const Shape& shape, DType dtype, Device device);
-  /// Lets go of a result that only another kept op reads. The second run gets empty memory for it.
+  /// Frees the latest result, for when only another kept op reads it. That op computes nothing in
+  /// the second run, so uninitialised memory can stand in for the result there.
   void forget(const Array& result);
 
-  /// False if the results are gone, or the program may have written to one.
+  /// Begins the second run. Returns false if the results cannot be used: an earlier replay took
+  /// them, or the program may have written to one.
   bool start_replay();
   bool is_replaying() const { return replaying_; }
   /// Throws unless the second run has taken every result.
@@ -33,7 +36,7 @@ class KeptResults {
   bool replaying_ = false;
 };
 
-/// Where a costly op gets the memory for its results, in a checkpoint or not.
+/// Gives a costly op the memory for its results, inside a selective checkpoint or outside one.
 class ResultKeeper {
  public:
   explicit ResultKeeper(const autograd::Op& op) : kept_(Access::kept_results(op)) {}
@@ -41,7 +44,7 @@ class ResultKeeper {
   Array allocate(const Shape& shape, DType dtype, Device device) const {
     return kept_ != nullptr ? kept_->next(shape, dtype, device) : Array(shape, dtype, device);
   }
-  /// False if that memory holds the results already.
+  /// False if the memory from `allocate` holds the results already.
   bool must_compute() const { return kept_ == nullptr || !kept_->is_replaying(); }
 
  private:

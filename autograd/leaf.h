@@ -13,12 +13,12 @@ struct Port;
 class Offload;
 class ShardGroup;
 
-/// Where the gradients of a tensor that no op made end up.
+/// The gradient of a leaf, which is a tensor that no op made, and the hooks that wait for it.
 struct Leaf {
   Array grad;
-  Array destination;
+  Array destination;  // the buffer from `set_grad_destination`, if any
   HookList<void()> after_accumulation;
-  /// Once a strategy has taken the gradient over, the user's hooks are here for it to run.
+  /// After `take_over_gradient`, the user's hooks wait here until the strategy runs them.
   std::optional<HookList<void()>> after_averaging;
   std::function<void()> before_write;
   /// The ranks over which DDP or FSDP averages the gradient.
@@ -31,14 +31,14 @@ struct Leaf {
   void add(const Port& port, Array term);
 };
 
-// A gradient may lie in a buffer that the next step reuses, such as a bucket. It is then a window
-// on that buffer, with a storage of its own, whose count of owners shows whether a user has kept
-// it.
+// A gradient may lie in a buffer that the next step reuses, such as a DDP bucket. The gradient then
+// gets a `Storage` of its own over the buffer's memory. The number of owners of that storage shows
+// whether a user still holds the gradient, which must then be copied out before the reuse.
 
 Array gradient_in(const Array& buffer);
 /// Moves the gradient, for all who hold it, from its buffer to new memory.
 void move_out_of_buffer(const Array& grad);
-/// Makes `grad` undefined. Whoever else holds it keeps its values.
+/// Makes `grad` undefined. Anyone else who holds the gradient still sees its values.
 void drop_gradient(Array& grad);
 
 }  // namespace shardgrad::detail

@@ -1,3 +1,5 @@
+// Saving a tensor for backward and getting it back, and freeing a long graph without recursion.
+
 #include "shardgrad/autograd/node.h"
 
 #include "shardgrad/autograd/split/tag.h"
@@ -16,7 +18,8 @@ Saved::Saved(const Tensor& tensor, const PackHook* pack) {
   }
   std::function<Tensor()> restore = (*pack)(wrap(array));
   check(restore != nullptr, "SavedTensorHooks: the pack hook returned no function");
-  // Kernels trust that they get back what was saved, with its layout if that was contiguous.
+  // Kernels assume that they get back the shape, dtype and device that were saved, and contiguous
+  // memory if the saved array was contiguous. A user's hook may return anything, so check it.
   unpack_ = [restore = std::move(restore), packed = Port(array), dense = array.is_contiguous()] {
     const Array found = array_of(restore());
     check(found.shape() == packed.shape && found.dtype() == packed.dtype &&
@@ -40,8 +43,9 @@ Tensor Saved::unpack(const std::string& op) const {
 }
 
 Node::~Node() {
-  // Each node owns the one before it, so plain destruction would recurse once per op. The first
-  // destructor on the stack takes over what the others own, and lets go of it in a loop.
+  // Each node owns the nodes of its inputs, so plain destruction would recurse once per op and
+  // could overflow the stack. Nested destructors hand what they own to the outermost one, which
+  // frees it in a loop.
   struct Owned {
     std::vector<Edge> inputs;
     std::vector<Saved> saved;

@@ -1,3 +1,7 @@
+// Records an op in the graph. The constructor makes a node with an edge to each input's origin,
+// `save` stores tensors in the node, and `attach` makes the node the origin of the outputs. On a
+// first reading, skip the lines about tags, sources and LoRA.
+
 #include "shardgrad/autograd/op.h"
 
 #include <algorithm>
@@ -16,8 +20,8 @@ using detail::Source;
 
 namespace {
 
-/// The same elements without a history. If they have one elsewhere the result counts as a view,
-/// because writing to it would change them behind that history's back.
+/// A new tensor over the same elements, without a history. If `tensor` has a history, the alias
+/// counts as a view of it, because a write to the alias would change values that the graph uses.
 Tensor alias_of(const Tensor& tensor) {
   const detail::TensorImpl& source = impl_of(tensor);
   Tensor alias = detail::wrap(detail::held_array(tensor));
@@ -28,7 +32,8 @@ Tensor alias_of(const Tensor& tensor) {
   return alias;
 }
 
-/// Connects the tag that an output got inside the op to the history that it has now.
+/// An output may get its tag inside the op, where nothing is recorded. This links that tag, and its
+/// term, to the node that is now the output's origin.
 void adopt_tag(const Tensor& output) {
   detail::TensorImpl& impl = impl_of(output);
   const std::shared_ptr<const detail::Tag> tag = impl.tag;
@@ -44,7 +49,8 @@ void adopt_tag(const Tensor& output) {
   if (tag->inner) detail::split::with_positions(output, *tag);
 }
 
-/// An op reads a weight to which `layer` adds a LoRA update. Returns the mark for its results.
+/// For an op that reads a weight to which `layer` adds a LoRA update. Throws if the op is a product
+/// outside that layer, and otherwise returns the `adapted_in` of the op's results.
 std::shared_ptr<const std::string> follow_adapted_weight(
     const std::string& op, std::span<const Tensor> inputs,
     const std::shared_ptr<const std::string>& layer) {
@@ -60,6 +66,7 @@ std::shared_ptr<const std::string> follow_adapted_weight(
   return layer;
 }
 
+/// The source of a result, given that of the earlier inputs, `a`, and that of the next one, `b`.
 Source joined(Source a, Source b) {
   if (a == Source::unknown) return b == Source::unknown ? Source::other : b;
   if (a == Source::parameters && b == Source::parameters) return a;
@@ -98,7 +105,7 @@ Op::Op(std::string_view name, std::span<const Tensor> inputs)
     }
     if (const auto& layer = owner.adapted_in)
       adapted_in_ = follow_adapted_weight(name_, inputs, layer);
-    // A mask's infinities are deliberate, and so is passing them on.
+    // An infinity that is already in an input, such as a mask, is not this op's fault.
     if (outer_.anomaly && find_anomaly(impl.array) == Anomaly::infinity) infinity_allowed_ = true;
   }
   if (outer_.grad && any_needs_grad) {
@@ -160,7 +167,8 @@ void Op::attach(std::span<Tensor> outputs, BackwardFunction backward) {
     node_->outputs.emplace_back(impl.array);
     if (impl.tag) adopt_tag(output);
   }
-  // An op that has called a collective on its inputs' terms gives their gradients in backward.
+  // If the op called a collective on its inputs' terms, its backward gives the gradients of those
+  // terms. So the edges must lead to the terms, and not to the combined inputs.
   if (!node_ || !running_.combines_by_hand) return;
   for (const auto& [input, term] : terms_) {
     if (term.requires_grad()) node_->inputs[input] = impl_of(term).origin;

@@ -14,33 +14,42 @@
 #include "shardgrad/autograd/tensor.h"
 #include "shardgrad/core/trace.h"
 
+// How an op enters the graph. Forward opens an `Op`, computes, and gives `Op::finish` a closure.
+// The engine later calls that closure with a `Backward`. Start at the example above `Op`.
 namespace shardgrad {
 namespace detail {
 struct Node;
 class Pass;
 
-/// What a tensor was computed from, as far as that shows which random numbers it should meet.
+/// What a tensor was computed from. Dropout and `rand_like` use this to choose between random
+/// numbers for each sample and one set of numbers for the whole batch.
 enum class Source : std::uint8_t {
   unknown,
-  parameters,  ///< alone, so it is the same for all samples
+  parameters,  ///< parameters alone, so it is the same for all samples
   drawn,       ///< one random draw, changed only element by element
   other,
-  samples,  ///< of a loader, among other things
+  samples,  ///< a loader's samples, perhaps among other things
 };
 
 }  // namespace detail
 
+/// The backward pass, and the means to write, check and draw differentiable ops.
 namespace autograd {
 
 /// What an op's backward function works with. Inputs, outputs and saved tensors go by position.
 class Backward {
  public:
-  /// The gradient of an output; zeros if backward did not reach that one. It may be overwritten.
+  /// The gradient of an output; zeros if backward did not reach that output. The backward function
+  /// may overwrite it.
   const Tensor& grad(std::size_t output = 0);
+  /// Whether this output has a gradient. Ask before calling `grad`, which makes zeros otherwise.
   bool has_grad(std::size_t output) const;
+  /// A tensor that was given to `Op::save`, without its history. They count from 0 across calls.
   const Tensor& saved(std::size_t index) const;
+  /// Whether this pass wants a gradient for the input. If not, there is no need to compute one.
   bool needs_grad(std::size_t input) const;
-  /// Adds to an input's gradient, if it needs one. Broadcasting and dtype are undone on the way.
+  /// Adds to an input's gradient, if the input needs one. `grad` is summed over the dimensions
+  /// along which the input was broadcast, and converted to the input's dtype.
   void add_grad(std::size_t input, Tensor grad);
 
  private:
@@ -52,7 +61,8 @@ class Backward {
   const detail::Node& node_;
   std::vector<Tensor> grads_;
   std::vector<Tensor> saved_;
-  /// Gradients that were added without a copy and can still be written to, with their versions.
+  /// Gradients that `add_grad` took without a copy while the backward function still held them.
+  /// Their versions show whether the function wrote to one afterwards, which is an error.
   std::vector<std::pair<Tensor, std::uint64_t>> lent_;
 };
 
@@ -66,11 +76,13 @@ class Backward {
 ///       });
 ///     }
 ///
-/// Until `finish`, other ops record nothing and autocast is off. They still follow how tensors are
-/// split, forward and backward; reading a split tensor's memory throws.
+/// From the constructor until `finish`, other ops record nothing and autocast is off. Those ops
+/// still handle split tensors, in forward and in backward, but reading a split tensor's memory
+/// throws.
 class [[nodiscard]] Op {
  public:
-  /// Undefined inputs keep their positions. The others must be on one device.
+  /// Begins an op. `name` appears in errors and traces. Undefined inputs keep their positions, and
+  /// all other inputs must be on one device.
   Op(std::string_view name, std::span<const Tensor> inputs);
   Op(std::string_view name, std::initializer_list<Tensor> inputs)
       : Op(name, std::span(inputs.begin(), inputs.size())) {}
@@ -78,11 +90,13 @@ class [[nodiscard]] Op {
   Op& operator=(const Op&) = delete;
   ~Op() { restore_modes(); }
 
+  /// Whether a gradient is being recorded for this input. Use it to save only what backward needs.
   bool needs_grad(std::size_t input) const;
   /// Keeps tensors for backward, which throws if they have been changed in place by then.
   void save(std::initializer_list<Tensor> tensors);
 
-  /// Gives the result its history. `backward` runs later, so it captures by value.
+  /// Ends the op, and returns its result, or results, linked into the graph. `backward` is called
+  /// later with a `Backward&`, so it must capture by value.
   template <class Function>
   Tensor finish(Tensor output, Function backward) {
     attach({&output, 1}, node_ ? BackwardFunction(std::move(backward)) : nullptr);
@@ -105,7 +119,8 @@ class [[nodiscard]] Op {
   std::shared_ptr<detail::Node> node_;  // null if no input needs a gradient
   detail::Modes outer_;
   detail::RunningOp running_{name_};
-  std::vector<std::pair<std::size_t, Tensor>> terms_;  // of the inputs that have one
+  // The position and the `Tag::term` of each input that has a term.
+  std::vector<std::pair<std::size_t, Tensor>> terms_;
   detail::Source source_ = detail::Source::unknown;
   std::int64_t drawn_elements_ = 0;
   std::shared_ptr<const std::string> adapted_in_;  // see TensorImpl

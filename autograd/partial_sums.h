@@ -9,8 +9,8 @@
 
 namespace shardgrad::detail {
 
-/// What this rank has found in its parts of several tensors, and has yet to sum over the groups
-/// that divided each of them.
+/// Adds up values, such as squared norms, that this rank has computed from its parts of several
+/// tensors. Each value must still be summed over the groups of ranks that divide its tensor.
 class PartialSums {
  public:
   using Groups = std::vector<std::shared_ptr<ShardGroup>>;
@@ -21,8 +21,10 @@ class PartialSums {
     same->value += value.to(same->value.device());
   }
 
-  /// Those with the most groups go first. They then join the sums that pipeline stages without the
-  /// parameter have too, so all ranks of a group run the same collectives.
+  /// The total over all tensors and ranks; a collective. The sum with the most groups left goes
+  /// first: it is summed over one group, and then merged with the sum that has the remaining
+  /// groups. Pipeline stages without the parameter have that shorter sum too, so all ranks of a
+  /// group run the same collectives.
   Tensor total() && {
     while (true) {
       const auto longest =

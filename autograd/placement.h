@@ -39,8 +39,8 @@ class ShardGroup {
   virtual void gather_from_ranks(const Array& all, const Array& own) = 0;
   /// `own` gets the sum of this rank's equal part of every rank's `all`.
   virtual void sum_parts_over_ranks(const Array& own, const Array& all) = 0;
-  /// Starts to send `sent` to the next rank, and to fill `received` from the one before. The result
-  /// waits for both. The ranks give equal sizes.
+  /// Starts to send `sent` to the next rank, and to fill `received` from the rank before. Returns a
+  /// function that waits for both. The ranks give equal sizes.
   virtual std::function<void()> pass_to_next(const Array& sent, const Array& received,
                                              std::string_view label) = 0;
   /// Every rank's `own`, of any length, as one flat array.
@@ -53,29 +53,30 @@ class ShardGroup {
 
 struct Placement {
   Shape shape;            // of the whole
-  std::vector<Run> runs;  // that this rank owns, in the order of its own elements
+  std::vector<Run> runs;  // those that this rank owns, in the order in which it stores them
   /// The groups over which the tensor was divided, from the last division to the first. Gathering
   /// over each of them in turn makes it whole.
   std::vector<std::shared_ptr<ShardGroup>> groups;
-  std::shared_ptr<ShardGroup> stages;  // the one among them that is a pipeline, if any
+  std::shared_ptr<ShardGroup> stages;  // the group among them that is a pipeline, if any
   bool elsewhere = false;              // another pipeline stage has all of it
   bool tied = false;                   // two pipeline stages have it
-  bool duplicate = false;              // this is the second of those, which sums and gathers skip
+  bool duplicate = false;              // the second of those copies, which sums and gathers skip
 };
 
-/// What a rank keeps of a tensor whose own array is not, or not always, there.
+/// This rank's elements of a sharded tensor. The tensor's own array has memory only while FSDP has
+/// gathered it, or never.
 struct Shard {
   Array value;  // the runs, back to back
-  Array grad;   // the same, or undefined
+  Array grad;   // laid out like `value`, or undefined
 };
 
-/// A recipe that gives any element of a tensor without the others.
+/// A recipe for a tensor's first values. It can make any run of elements without making the others.
 struct Initializer {
   std::optional<kernels::Distribution> distribution;  // without one, the constant `a`
   double a = 0;
   double b = 0;
   RandomKey key;
-  /// If set, it fills a flat array with a run's values instead.
+  /// If set, this replaces the fields above: it fills a flat array with the values of a run.
   std::function<void(Run, const Array&)> source;
 };
 
@@ -92,24 +93,26 @@ const Array& local_value(const Tensor& tensor);
 const Array& local_grad(const Tensor& tensor);
 /// Null if this rank owns the whole tensor.
 const Placement* find_placement(const Tensor& tensor);
-/// The same with that spelt out.
+/// The tensor's placement, which for a whole tensor is one run of all its elements.
 Placement placement_of(const Tensor& tensor);
 Shape whole_shape(const Tensor& tensor);
 bool is_elsewhere(const Tensor& tensor);
 
 /// A tensor of the whole shape, of which this rank has `local`, placed like `tensor`.
 Tensor placed_like(const Tensor& tensor, const Array& local);
-/// Copies this rank's runs of `whole` into `local`. If that is deferred, the rest is never made.
+/// Copies into `local` the runs of `whole` that this rank owns of `tensor`. If `whole` is a
+/// `lazy_tensor`, its other elements are never read.
 void take_local(const Tensor& tensor, const Tensor& whole, const Array& local);
-/// The inverse, and a collective if the tensor is split.
+/// The inverse of `take_local`: joins the ranks' `local` arrays into the whole. It is a collective
+/// if `tensor` has a placement.
 Array assemble(const Tensor& tensor, const Array& local);
 /// Overwrites the tensor's value with `whole`.
 void assign(const Tensor& tensor, const Tensor& whole);
 
-/// From now on a whole tensor is only the runs of `placement`, seen in the shape `part`.
+/// For tensor parallelism: shrinks a whole tensor to the runs of `placement`, in the shape `part`.
 void make_split(const Tensor& tensor, Placement placement, const Shape& part);
-/// From now on the rank owns only the elements from `first` on that fit in `value`, the others of
-/// `group` own the rest, and `gathered` stands for them all.
+/// For FSDP: this rank keeps, in `value`, as many of its elements as fit there, starting at
+/// `first`. The other ranks of `group` keep the rest. `gathered` becomes the tensor's array.
 void make_sharded(const Tensor& tensor, std::int64_t first, const Array& value,
                   std::shared_ptr<ShardGroup> group, Array gathered);
 void set_placement(const Tensor& tensor, Placement placement);

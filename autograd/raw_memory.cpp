@@ -42,7 +42,7 @@ Tensor detail::over_memory(void* data, std::optional<DType> pointee, const Shape
                            const BlobOptions& options) {
   check(options.dtype || pointee, "from_blob: this type of pointer needs a dtype in the options");
   const DType dtype = options.dtype ? *options.dtype : *pointee;
-  // Bytes may stand for anything.
+  // A pointer to bytes may be read as any dtype.
   check(!pointee || pointee == dtype || pointee == uint8,
         "from_blob: the pointer is to {}, not {}; pass a void* if that is meant",
         pointee.value_or(dtype), dtype);
@@ -53,7 +53,7 @@ Tensor detail::over_memory(void* data, std::optional<DType> pointee, const Shape
   check(reinterpret_cast<std::uintptr_t>(data) % element_size(dtype) == 0,
         "from_blob: {} must be aligned to {} bytes", dtype, element_size(dtype));
 
-  // The storage calls whatever is in here, which is filled only when nothing can throw any more.
+  // The caller's deleter is filled in last, so that it is not called if anything here throws.
   const auto deleter = std::make_shared<std::function<void(void*)>>();
   const std::shared_ptr<std::byte> memory(static_cast<std::byte*>(data), [deleter](void* start) {
     if (*deleter) (*deleter)(start);

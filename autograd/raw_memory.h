@@ -6,16 +6,19 @@
 
 #include "shardgrad/autograd/tensor.h"
 
-// Tensors and memory that the library does not manage. `Tensor::data_ptr` is the way out.
+// Tensors over memory that the library does not manage. For the other direction, a pointer to a
+// tensor's memory, see `Tensor::data_ptr`.
 namespace shardgrad {
 
+/// How `from_blob` reads the memory, and who frees it.
 struct BlobOptions {
   /// By default what the pointer's type says, or float32 for a `void*`.
   std::optional<DType> dtype;
   /// Where the memory is.
   Device device = cpu;
+  /// Makes the tensor a leaf that gets a gradient.
   bool requires_grad = false;
-  /// In elements, and not negative. By default row-major.
+  /// The step along each dimension, in elements and not negative. By default row-major.
   std::optional<Shape> strides;
   /// Gets the pointer when the last tensor over the memory is gone, unless `from_blob` throws.
   /// On a GPU, kernels that use the memory may still be waiting in `cuda::current_stream` then.
@@ -45,8 +48,8 @@ Tensor from_blob(T* data, const Shape& shape, const BlobOptions& options = {}) {
 }
 
 /// Says that a tensor has been written through a pointer, which the library cannot see. A backward
-/// that needs the old values then throws, and a sharded parameter is gathered anew, so for one of
-/// those every rank must call it. A tensor that no op has used yet does not need it.
+/// that needs the old values then throws. A sharded parameter is gathered anew, so every rank must
+/// call this for such a parameter. A tensor that no op has used yet does not need the call.
 void increment_version(const Tensor& tensor);
 
 }  // namespace ops

@@ -42,7 +42,7 @@ bool sharding::shares_memory(const Tensor& a, const Tensor& b) {
 
 void sharding::count_as(const Tensor& tensor, MemoryKind kind) {
   impl_of(tensor).array.storage().classify(kind);
-  // How a parameter's first values were made says nothing about its later ones.
+  // Forget that the first values were a random draw: from now on the tensor counts as a parameter.
   if (kind == MemoryKind::weights) impl_of(tensor).source = detail::Source::unknown;
 }
 

@@ -66,7 +66,7 @@ Tensor Tensor::grad() const {
   if (!grad.defined()) return grad;
   // Ops see this rank's elements as an ordinary tensor. The placement is for `full_tensor`.
   impl_of(grad).placement = impl_->placement;
-  // A split leaf that is no parameter is an activation, and its gradient is split like it.
+  // A split leaf that is not a parameter is an activation, and its gradient gets the same split.
   if (!impl_->placement && is_split(*this)) impl_of(grad).tag = detail::split::splits_of(*this);
   if (impl_->origin.node && impl_->origin.node->summed_over)
     detail::split::with_term(grad, impl_->origin.node->summed_over, {});

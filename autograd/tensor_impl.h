@@ -17,12 +17,14 @@ struct TensorImpl {
   Edge origin;
   bool requires_grad = false;
 
-  // A differentiable in-place write gives a tensor a new origin, which its older views lack.
+  // A differentiable in-place write gives a tensor a new origin, but views that were taken earlier
+  // keep the old one. An op detects such a stale view by comparing its `rewrites` with its base's.
   std::shared_ptr<TensorImpl> base;  // set for a view
-  std::uint32_t rewrites = 0;        // of this tensor, or of the base when the view was made
+  std::uint32_t rewrites = 0;        // such writes so far; a view copies its base's count
 
-  /// Set if this was gathered from the ranks where one rank would have had a view. A write to
-  /// either side would not reach the other.
+  /// Set if this tensor is a copy, gathered from the ranks, where a program on one rank would have
+  /// got a view. A write to the copy or to the original would not reach the other, so writing to
+  /// the copy throws, and so does using it after the original has changed.
   struct Viewed {
     Array part;
     std::uint64_t version;
@@ -32,7 +34,7 @@ struct TensorImpl {
   Source source = Source::unknown;
   std::shared_ptr<const Tag> tag;  // see split/tag.h
 
-  std::unique_ptr<Initializer> pending;
+  std::unique_ptr<Initializer> pending;  // set until the elements are first needed
   std::shared_ptr<const Placement> placement;
   std::unique_ptr<Shard> shard;
   /// For a parameter, the groups whose ranks all hold the same part of it.
@@ -82,7 +84,8 @@ inline const Array& held_array(const Tensor& tensor) {
   return impl.array;
 }
 
-/// The elements for a kernel. An op that gets here with a split tensor has no rule, and throws.
+/// The elements for a kernel. An op that passes a split tensor here lacks a rule in split/rules.h,
+/// so this throws.
 inline const Array& array_of(const Tensor& tensor) {
   if (impl_of(tensor).tag) check_readable(tensor, false);
   return held_array(tensor);
@@ -119,7 +122,7 @@ inline kernels::Sink grad_sink(autograd::Backward& backward, std::size_t input) 
   return Access::sink(backward, input);
 }
 
-/// The same, for kernels that only add.
+/// `grad_sink` for kernels that can only add: the memory holds the gradient so far, or zeros.
 inline Array zeroed_grad_sink(autograd::Backward& backward, std::size_t input) {
   const kernels::Sink sink = grad_sink(backward, input);
   if (!sink.accumulate) kernels::fill(sink.array, 0);

@@ -9,7 +9,8 @@
 namespace shardgrad::detail {
 namespace {
 
-/// A worker shares this mutex with the others while it runs a node.
+/// Each worker holds a shared lock on this mutex while it runs a node. `PauseOtherWorkers` takes
+/// the exclusive lock.
 thread_local std::shared_mutex* running_a_node = nullptr;
 
 bool workers_are_independent(std::span<Node* const> nodes) {
@@ -43,7 +44,7 @@ bool run_on_workers(std::span<Node* const> nodes, const std::function<void(Node&
     std::exception_ptr failure;
     Event done;
   };
-  // A worker that waited for the workers would wait for itself.
+  // In a nested backward the caller is itself a worker, and would wait for its own thread.
   if (Worker::current() || !workers_are_independent(nodes)) return false;
   std::map<const Worker*, Share> shares;
   for (Node* node : nodes) shares[node->worker.get()].nodes.push_back(node);

@@ -34,8 +34,8 @@ void add_up_along(const Array& sums, std::int64_t dim) {
   for (; distance > 0; distance /= 2) add_earlier(3 * distance - 1, distance);
 }
 
-/// Multiplies neighbours until one is left. Unlike the total divided by each factor, the gradient
-/// of that is right where factors are 0.
+/// Multiplies pairs of neighbours until one element is left. Autograd then gives the right gradient
+/// even where a factor is 0, which dividing the product by each factor would not.
 Tensor multiply_along(Tensor x, std::int64_t dim) {
   x = whole_along(x, dim).transpose(dim, -1);
   while (x.size(-1) != 1) {

@@ -17,8 +17,9 @@ struct Formulas {
   std::function<Tensor(const Tensor& grad, const Tensor& x)> gradient;
 };
 
-/// Each formula computes two branches and chooses between them. Recorded op by op, it would keep
-/// every intermediate tensor, and the branch that is not chosen could put NaN into the gradient.
+/// Records an activation as one op, with its gradient written out. Each formula computes two
+/// branches and chooses between them. Recorded op by op, it would keep every intermediate tensor,
+/// and the branch that is not chosen could put NaN into the gradient.
 Tensor from_formulas(const char* name, DType dtype, const Tensor& x, const Formulas& formulas) {
   check_floating(name, x);
   if (tagged(x)) {

@@ -42,7 +42,8 @@ Array allocate_by_position(const Shape& shape, DType dtype, Device device) {
   return Array({shape[0], shape[2], shape[1], shape[3]}, dtype, device).transpose(1, 2);
 }
 
-/// Those of a joint projection share one array, which its backward then takes without copying.
+/// Memory for the gradients of the query, key and value. If those came from a joint projection,
+/// their gradients share one array, which the projection's backward then takes without copying.
 std::array<Array, 3> allocate_gradients(const kernels::AttentionProblem& problem) {
   const Array& query = problem.query;
   if (const std::int64_t apart = problem.packing()) {
@@ -97,7 +98,8 @@ struct Settings {
   std::optional<split::Ring> ring;  // if other ranks have the other positions
 };
 
-/// Of split heads, each gets the numbers of its place among all of them.
+/// The random numbers for dropout on the scores. If the heads are split, each head gets the numbers
+/// that it would get on a single rank.
 kernels::ScoreNumbers numbers_for_scores(Shape scores, const Tensor& query, const Tag* heads) {
   if (heads != nullptr) scores[-3] = heads->cut.size();
   kernels::ScoreNumbers numbers{.first = numbers_for(scores, query),
@@ -113,7 +115,8 @@ kernels::ScoreNumbers numbers_for_scores(Shape scores, const Tensor& query, cons
     check(std::max(scores[-2], scores[-1]) <= 1 << 18 && head_count <= 1 << 10,
           "{}: dropout on padded samples takes up to 2^18 positions and 1024 heads, got scores {}",
           name, scores);
-    // Strides that no padding changes. Without heads, the kernel takes the samples for them.
+    // Fixed strides make a score's number independent of the padded length. If the scores have no
+    // dimension of heads, the kernel sees the samples as its heads.
     numbers.query_stride = 1 << 18;
     numbers.head_stride = has_heads ? std::int64_t{1} << 36 : RandomKey::sample_spacing;
     numbers.sample_stride = RandomKey::sample_spacing;
@@ -236,7 +239,7 @@ Tensor attend_parts(const Tensor& query, const Tensor& key, const Tensor& value,
     return x.dim() < 3 ? 1 : split::whole_shape(x)[-3];
   };
   std::vector<split::Input> inputs{batch_kept(query), batch_kept(options.attn_mask)};
-  // Key heads that are split as their groups of query heads are can stay as they are.
+  // Grouped key heads need no copies if each rank has just those that its query heads use.
   const auto serves_own_queries = [&](const Tensor& x) {
     return options.enable_gqa && split::is_along(query, -3) && split::is_along(x, -3) &&
            head_count(x) > 1 &&
@@ -255,7 +258,9 @@ Tensor attend_parts(const Tensor& query, const Tensor& key, const Tensor& value,
 
   const split::Local own(name, inputs);
   const Tag* tag = own.deciding();
-  // The kernels can number their dropout as a part of the whole's only for consecutive heads.
+  // The kernels can draw this rank's share of the whole tensor's dropout only if the rank has
+  // consecutive heads. In any other case every rank computes all of the attention, and keeps its
+  // part.
   const bool is_fused = !(options.attn_mask.requires_grad() && is_grad_enabled());
   if (tag != nullptr && options.dropout_p > 0 &&
       !(own.fate() == -3 && tag->cut.in_rank_order() && is_fused)) {

@@ -35,14 +35,15 @@ struct ChannelSteps {
   DType wide;
   Device device;
   RankSum sum_over_ranks;
-  bool filler;  // this rank's one sample only stands in for an empty share
+  bool filler;  // this rank has no samples in this batch, and computes on a dummy one
 
   Array view(const Tensor& x) const { return kernels::reshape(array_of(x), shape); }
   Tensor vector(const Tensor& values, double absent) const {
     return values.defined() ? wrap(kernels::clone(array_of(values), wide))
                             : full({shape[1]}, absent, {wide, device});
   }
-  /// A vector for every position of a sample, so that kernels run along samples, not short rows.
+  /// Repeats each channel's value for every position, so that a kernel's inner loop can run over a
+  /// whole sample and not over one short row.
   Array spread(const Tensor& values) const {
     return kernels::contiguous(array_of(values).view({shape[1], 1}).expand({shape[1], shape[2]}));
   }
@@ -126,7 +127,8 @@ Tensor ops::batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor
   if (training) {
     const std::int64_t own = shape[0] * shape[2];
     const Tensor totals = steps.over_batch(stack({steps.sum(values), full_like(mean, own)}));
-    if ((own <= 1 || steps.filler) && shape[1] > 0) {  // otherwise, do not wait for a GPU to tell
+    // Reading the count waits for a GPU, so it is read only if it could be below 2.
+    if ((own <= 1 || steps.filler) && shape[1] > 0) {
       const double all = totals[1][0].item();
       check(all != 1, "batch_norm: training needs more than one value in each channel, got {}",
             x.shape());
@@ -146,7 +148,7 @@ Tensor ops::batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor
       move_towards(running_var, squares / (count - 1), momentum);
     }
   }
-  // Nothing may flow through a filler, and it must stay finite whatever the statistics are.
+  // A dummy sample must get no gradient, and its result must be finite whatever the statistics are.
   const Tensor normaliser =
       steps.filler || empty_batch ? zeros_like(variance) : rsqrt(variance + eps);
   const Tensor scale = normaliser * steps.vector(weight, 1);

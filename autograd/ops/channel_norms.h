@@ -14,14 +14,15 @@ using RankSum = std::function<Tensor(const Tensor&)>;
 
 namespace ops {
 
-/// Normalises each group of channels of each sample.
+/// Normalises each sample of `x` [batch, channels, ...] over each of `num_groups` groups of
+/// channels. The optional weight and bias have one value for each channel.
 Tensor group_norm(const Tensor& x, std::int64_t num_groups, const Tensor& weight = {},
                   const Tensor& bias = {}, double eps = 1e-5);
 
-/// Normalises each channel with the running statistics. In `training` it uses the batch's instead,
-/// and moves the running ones, if there are any, towards them by `momentum`. The batch is `x` alone
-/// unless `sum_over_ranks` is given, as `nn::BatchNorm` does. The result keeps the dtype of `x`
-/// under autocast too.
+/// Normalises each channel of `x` [batch, channels, ...] with the running statistics. In `training`
+/// it uses the batch's statistics instead, and moves the running ones, if there are any, towards
+/// them by `momentum`. The batch is `x` alone, unless `sum_over_ranks` is given to include other
+/// ranks' samples; `nn::BatchNorm` gives it. The result keeps the dtype of `x` under autocast too.
 Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& running_var,
                   const Tensor& weight = {}, const Tensor& bias = {}, bool training = false,
                   double momentum = 0.1, double eps = 1e-5, const RankSum& sum_over_ranks = {});

@@ -119,8 +119,9 @@ Tensor compare(const char* name, functor::Any function, const Operand& a, const 
   return op.finish(compute(name, function, boolean, rounded(a), rounded(b)), [](Backward&) {});
 }
 
-/// Tells dropout that a weight under a mask of its own shape is still the same for all samples. A
-/// tensor of one row is left out, since it could be a batch of one sample and not a mask.
+/// A weight matrix under a mask is still the same for all samples, so this marks the result as
+/// coming from parameters, which dropout needs to know. A result with one row is not marked, since
+/// the other operand could be a batch of one sample and not a mask.
 Tensor maybe_masked_weight(Tensor result, const Operand& a, const Operand& b) {
   TensorImpl& impl = impl_of(result);
   const Shape& shape = impl.array.shape();
@@ -434,7 +435,7 @@ Tensor where(const Tensor& condition, const Operand& a, const Operand& b) {
 
 Tensor masked_fill(const Tensor& x, const Tensor& mask, Scalar value) {
   check_fits("masked_fill", value, x.dtype());
-  // A real number would make the kernel round a large integer.
+  // A real `value` would make the kernel compute in floating point, and round large integers.
   const bool integral = !is_floating_point(x.dtype()) && x.dtype() != boolean;
   return choose("masked_fill", x.dtype(), mask, integral ? Scalar(value.as<std::int64_t>()) : value,
                 x);

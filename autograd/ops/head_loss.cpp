@@ -1,10 +1,10 @@
 // `linear_cross_entropy`, without the logits of all targets at once.
 //
 // The obvious way to drop a chunk's logits is to compute them again in backward, which is a fourth
-// product beside the usual three. But the gradient of a summed loss is known up to one factor. So
-// forward runs each chunk's backward at once, for a guess at that factor, and the real backward
-// only corrects the guess. A chunk is an ordinary graph of ordinary ops, so it has all their
-// options.
+// product beside the usual three. But for a summed loss, all that backward learns is one number,
+// the gradient of the sum, and every other gradient is proportional to it. So forward guesses that
+// number and runs each chunk's backward at once, and the real backward only rescales the results. A
+// chunk is an ordinary graph of ordinary ops, so it supports all their options.
 
 #include <array>
 
@@ -61,7 +61,8 @@ Tensor losses_at_once(const HeadInputs& inputs, const Tensor& targets, const Hea
   return head.is_summed ? losses.sum() : losses;
 }
 
-/// The losses of the rows of x, and the `wanted` gradients if `seeds` are those of the losses.
+/// Goes through the rows of x a chunk at a time. Returns each row's loss, and the gradients of the
+/// `wanted` inputs. `seeds` are the gradients of the losses.
 std::pair<Tensor, HeadInputs> sweep_chunks(HeadInputs inputs, const Tensor& targets,
                                            const HeadSettings& head,
                                            const std::array<bool, 4>& wanted, const Tensor& seeds) {
@@ -103,7 +104,8 @@ std::pair<Tensor, HeadInputs> sweep_chunks(HeadInputs inputs, const Tensor& targ
   return {losses, grads};
 }
 
-/// What the loss's gradient is expected to be. `divisor` is that of a mean, if it is one.
+/// The gradient that backward is expected to bring for the summed loss. `divisor` is what a mean
+/// divides that sum by, and is undefined for other reductions.
 Tensor guessed_gradient(const HeadInputs& inputs, DType products, const Tensor& divisor) {
   const Tensor& x = inputs[head_x];
   const Tensor one = ones({}, {.dtype = compute_type(x.dtype()), .device = x.device()});
@@ -114,7 +116,7 @@ Tensor guessed_gradient(const HeadInputs& inputs, DType products, const Tensor& 
   return 4096 / where(largest == 0, 1, largest);
 }
 
-/// The saved tensors are the gradients for a guess, and then that guess.
+/// Scales the saved gradients by the loss's true gradient over the guess, which is saved last.
 void correct_guess(autograd::Backward& back) {
   Tensor ratio = back.grad() / back.saved(head_class_weights + 1);
   const bool is_right =
@@ -144,7 +146,8 @@ Tensor losses_in_chunks(const HeadInputs& inputs, const Tensor& targets, const H
     return all;
   };
 
-  // Each target's loss may get a gradient of its own, and no factor corrects a sum over those.
+  // With `Reduction::none`, each target's loss may get a different gradient. A weight's gradient is
+  // a sum over targets, which no single factor could correct, so backward makes the logits again.
   if (!head.is_summed && (wanted[head_weight] || wanted[head_bias] || wanted[head_class_weights])) {
     Tensor losses = sweep_chunks(rounded(inputs, wanted[head_weight]), targets, head, {}, {}).first;
     op.save({inputs[0], inputs[1], inputs[2], inputs[3], targets});
@@ -169,10 +172,12 @@ std::int64_t chunk_size_for(const HeadInputs& inputs, const HeadSettings& head) 
   std::int64_t most = head.chunk_size;
   if (most == 0) {
     const std::int64_t element = element_size(lowered(x));
-    // A weight's gradient waits for backward in 32 bits, so smaller logits may as well wait.
+    // With chunks, the weight's gradient is held in 32 bits until backward. If all the logits take
+    // less memory than that, chunks save nothing.
     const bool trains = is_grad_enabled() && inputs[head_weight].requires_grad();
     if (trains && rows * element <= x.size(1) * 4) return 0;
-    // Each chunk reads the weight and adds to its gradient. With fewer rows, memory would limit it.
+    // Each chunk reads the whole weight and adds to its gradient. With fewer rows than this, that
+    // memory traffic would take longer than the arithmetic.
     const std::int64_t least = x.device().type == DeviceType::cuda ? 4096 / element : 512;
     most = std::max(least, (std::int64_t{1} << 24) / std::max<std::int64_t>(head.classes, 1));
   }
@@ -199,7 +204,8 @@ Tensor losses_of_rows(const HeadInputs& inputs, const Tensor& targets, HeadSetti
 Tensor head_losses(HeadInputs inputs, const Tensor& targets, const HeadSettings& head,
                    const Tensor& divisor) {
   Tensor& x = inputs[head_x];
-  // Ranks with different positions each take their own, unless they have different classes too.
+  // If the positions are split, each rank computes the losses of its own. But if the same ranks
+  // also split the classes, the positions are gathered below.
   if (split::in_context(x) ||
       (split::positions_of(x) != nullptr && !is_split(inputs[head_weight]))) {
     const split::Local own(head_op, {{x, split::without(x, x.dim() - 1, split::mixed)},
@@ -217,7 +223,8 @@ Tensor head_losses(HeadInputs inputs, const Tensor& targets, const HeadSettings&
 
   x = split::untagged(x).reshape({targets.numel(), x.size(-1)});
   Tensor wanted = targets.flatten();
-  // To count them on a GPU the host would have to wait for it, so there ignored rows stay in.
+  // The CPU leaves out the rows of ignored targets. On a GPU they stay in, because the host would
+  // have to wait to learn their number.
   Tensor counted;
   if (x.device().type == DeviceType::cpu && any(wanted == head.ignored).item<bool>()) {
     counted = nonzero(wanted != head.ignored).squeeze(1);

@@ -29,7 +29,8 @@ void check_images(const char* op, const Tensor& x) {
 
 /// The height and the width that an option stands for.
 Shape pair_of(const char* op, const char* name, const Shape& option, std::int64_t least) {
-  constexpr std::int64_t most = 1 << 24;  // so that the vendors' 32-bit sums of them are safe
+  constexpr std::int64_t most =  // so that oneDNN and cuDNN can add them in 32 bits
+      1 << 24;                   // so that sums of them fit the 32 bits of oneDNN and cuDNN
   const auto fits = [=](std::int64_t value) { return value >= least && value <= most; };
   check((option.size() == 1 || option.size() == 2) && std::ranges::all_of(option, fits),
         "{}: the {} must be one or two numbers from {} to {}, got {}", op, name, least, most,
@@ -82,7 +83,8 @@ Tensor vendors_convolution(const kernels::ConvolutionProblem& problem, const Ten
     kernels::launch(x.device(), kernels::Convolution{problem, ConvolutionPass::out, images,
                                                      operand(weight), out, operand(bias)});
   }
-  // A converted copy of a sharded weight would outlive its release, so backward converts it again.
+  // The weight is saved unconverted, and backward converts it again. A converted copy of a sharded
+  // weight would stay in memory after FSDP has freed the gathered weight.
   op.save({op.needs_grad(1) ? wrap(images) : Tensor(), op.needs_grad(0) ? weight : Tensor()});
 
   return op.finish(wrap(out), [=](autograd::Backward& back) {
@@ -195,7 +197,8 @@ Tensor composite::conv2d(const Tensor& x, const Tensor& weight, const Tensor& bi
   const Tensor inside = (row >= 0) & (row < rows.size) & (column >= 0) & (column < columns.size);
   const Tensor sample = count(batch, {batch, 1, 1, 1, 1});
   const Tensor places = where(inside, (sample * rows.size + row) * columns.size + column, extra);
-  // The pixels are wide because backward adds up the gradients of overlapping windows in them.
+  // The pixels are in at least 32 bits, because backward adds up the gradients of overlapping
+  // windows in their dtype.
   const Tensor pixels = cat({x.permute({0, 2, 3, 1}).reshape({extra, channels}),
                              zeros({1, channels}, {compute_type(dtype), x.device()})});
 

@@ -35,7 +35,7 @@ bool check_write(const char* op, const Tensor& self, const Tensor& other) {
   return recorded;
 }
 
-/// An operand that stays what it is while `self` is written.
+/// `other`, or a copy of it if writing to `self` could change it while it is still needed.
 Operand apart_from(const Tensor& self, const Operand& other) {
   if (other.scalar()) return other;
   const Array& source = held_array(other.tensor());
@@ -45,7 +45,8 @@ Operand apart_from(const Tensor& self, const Operand& other) {
              : other;
 }
 
-/// `result` with this rank's values for `self`. A tensor of a part's shape takes on the split.
+/// `result`, gathered or cut so that it has this rank's values for `self`. If `self` is not split
+/// but has the shape of a part of `result`, `result` stays split, and `self` will take its tag.
 Tensor fitted(const char* op, const Tensor& self, const Tensor& result) {
   if (const Tag* tag = split::positions_of(self); tag != nullptr && result.dim() == self.dim()) {
     const Tensor part = split::positions_part(op, result, tag->dim, *tag);
@@ -83,7 +84,8 @@ const Tensor& become(const char* op, const Tensor& self, const Tensor& result) {
   return self;  // NOLINT(bugprone-return-const-ref-from-parameter): it is *this
 }
 
-/// self = function(self, other, rest...): in one pass, unless `out_of_place` must record it.
+/// self = function(self, other, rest...), in one pass over memory. If the write needs a history or
+/// a tensor has a tag, `out_of_place` computes the result, which is then copied into `self`.
 template <class... Rest>
 const Tensor& update(const char* op, const Tensor& self, const Operand& other, DType result,
                      const auto& out_of_place, functor::Any function, const Rest&... rest) {

@@ -107,11 +107,13 @@ std::int64_t repetitions(const Tensor& index, std::int64_t count) {
 }
 
 Tensor select_from_parts(const Tensor& x, std::int64_t dim, const Tensor& index) {
-  // That is how grouped attention repeats its key heads, and the same in any rank's numbering.
+  // Grouped-query attention repeats its key heads with the index 0, 0, 1, 1 and so on. Such an
+  // index means the same whether it counts all heads or this rank's, so the split can stay.
   if (const Tag* tag = split::of(x);
       split::is_along(x, dim) && tag->cut.is_even(tag->group->size())) {
     std::int64_t times = repetitions(index, tag->cut.size());
-    // Each of a part's places once could as well be the first places of the whole.
+    // An index that lists each of a part's places just once is ambiguous: it could also mean the
+    // first places of the whole.
     if (times == 0 && index.numel() > x.size(dim)) times = repetitions(index, x.size(dim));
     if (times > 0) {
       Shape copies = x.shape();
@@ -166,7 +168,8 @@ Tensor scatter_add_for(const char* name, const Tensor& x, std::int64_t dim, cons
   });
 }
 
-/// For each index, whether an equal one follows it along `dim`. A stable sort puts that one next.
+/// For each index, whether an equal one follows it along `dim`. A stable sort makes equal indices
+/// neighbours, and keeps their order.
 Tensor is_repeated_later(const Tensor& index, std::int64_t dim) {
   Tensor none = zeros(index.shape(), {.dtype = boolean, .device = index.device()});
   if (index.dim() == 0 || index.numel() == 0) return none;

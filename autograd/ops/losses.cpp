@@ -46,7 +46,7 @@ Tensor class_losses(const Tensor& logits, std::int64_t classes, const Tensor& ta
   op.save({wrap(rows), wrap(wanted), wrap(stats)});
   return op.finish(wrap(losses), [=, shape = logits.shape()](Backward& back) {
     const Array& rows = array_of(back.saved(0));
-    // Logits are often a step's largest tensor, and dead by now.
+    // The logits are often a step's largest tensor, so their gradient takes their memory if it can.
     const Array rows_grad = reuse_or_allocate(rows);
     if (!rows_grad.same_view(rows))
       kernels::fill(rows_grad.narrow(1, classes, rows.size(1) - classes), 0);
@@ -59,7 +59,7 @@ Tensor class_losses(const Tensor& logits, std::int64_t classes, const Tensor& ta
   });
 }
 
-/// The same where a tensor has a tag.
+/// `class_losses` for logits with a tag.
 Tensor split_class_losses(const char* op, const Tensor& logits, const Tensor& targets,
                           std::int64_t ignored, double smoothing) {
   if (split::positions_of(logits) != nullptr) {
@@ -75,8 +75,8 @@ Tensor split_class_losses(const char* op, const Tensor& logits, const Tensor& ta
   return where(counted, split::class_losses(op, logits, where(counted, targets, 0), smoothing), 0);
 }
 
-/// `share` times `cost`. What is ruled out and not wanted costs nothing, where 0 times infinity
-/// would be NaN.
+/// `share` times `cost`, except that 0 times infinity is 0 and not NaN. So a class that has a logit
+/// of -infinity and a target probability of 0 adds no loss.
 Tensor share_of(const Tensor& share, const Tensor& cost) {
   return share * masked_fill(cost, (share == 0) & (cost == INFINITY), 0);
 }
@@ -147,7 +147,7 @@ Tensor detail::total_weight(const char* op, const Tensor& targets, std::int64_t 
 Tensor detail::weighted_class_losses(const char* op, const Tensor& logits, std::int64_t classes,
                                      const Tensor& targets, const Tensor& weights,
                                      std::int64_t ignored, double smoothing) {
-  // The kernel smooths evenly, so with weights that is done apart.
+  // The kernel's label smoothing knows no class weights, so with weights it is added below.
   const double even = weights.defined() ? 0 : smoothing;
   Tensor losses = tagged(logits) ? split_class_losses(op, logits, targets, ignored, even)
                                  : class_losses(logits, classes, targets, ignored, even);
@@ -226,7 +226,8 @@ Tensor binary_cross_entropy_with_logits(const Tensor& logits, const Tensor& targ
   const DType dtype = pairwise_type(name, logits, targets);
   const Tensor x = logits.to(compute_type(dtype));
   const Tensor y = targets.to(compute_type(dtype));
-  // This form cannot overflow. Its kinks at 0 cancel, so the gradient is written out.
+  // This form cannot overflow. But autograd would get its gradient wrong at x = 0, where `relu` and
+  // `abs` have kinks that cancel, so the gradient is written out.
   autograd::Op op(name, {x, y});
   op.save({x, y});
   const Tensor of_infinite = where(y == (x > 0), 0, abs(x));

@@ -11,7 +11,7 @@ using namespace detail;
 
 namespace {
 
-/// With one matrix on the right, the left side's batch is only more rows.
+/// If the right operand is one matrix, the left one's batch dimensions are folded into its rows.
 Array folded(const Array& array, bool batched) {
   if (batched) return array;
   return kernels::reshape(
@@ -53,7 +53,9 @@ Tensor product(const char* name, const Tensor& a, const Tensor& b, const Tensor&
   const Array right = weight_for_product(b, dtype, op.needs_grad(1));
   const bool keeps_argument = activation == Activation::gelu_tanh &&
                               (op.needs_grad(0) || op.needs_grad(1) || op.needs_grad(2));
-  // GELU is cheap to repeat, but only inside the product does it see the sums before rounding.
+  // A selective checkpoint keeps only GELU's argument, and applies GELU again. That can change the
+  // last bits, because the fused GELU sees the sums before they are rounded. So when the same bits
+  // are asked for, the result is kept too.
   const bool repeats_gelu = keeps_argument && !kernels::same_bits_asked();
   const ResultKeeper keeper(op);
   const Array out =
@@ -71,7 +73,8 @@ Tensor product(const char* name, const Tensor& a, const Tensor& b, const Tensor&
   } else if (repeats_gelu) {
     kernels::map(kernels::functor::GeluTanh{}, {argument}, out);
   }
-  // A converted copy of a sharded weight would outlive its release, so that one is converted twice.
+  // A sharded weight is saved unconverted, and backward converts it again. A converted copy would
+  // stay in memory after FSDP has freed the gathered weight.
   const Array& kept = is_sharded(b) ? array_of(b) : right;
   op.save({op.needs_grad(1) ? wrap(left) : Tensor(), op.needs_grad(0) ? wrap(kept) : Tensor(),
            wrap(activation == Activation::relu ? out : argument)});

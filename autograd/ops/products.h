@@ -7,7 +7,12 @@ namespace shardgrad {
 /// The product of vectors, matrices or broadcast batches of matrices.
 Tensor matmul(const Tensor& a, const Tensor& b);
 
-enum class Activation : std::uint8_t { none, relu, gelu_tanh };
+/// A function that `linear` applies to its result as a part of the same op.
+enum class Activation : std::uint8_t {
+  none,      ///< Leaves the result as it is.
+  relu,      ///< As `relu(x)`.
+  gelu_tanh  ///< As `gelu(x, "tanh")`.
+};
 
 /// activation(x weightᵀ + bias), for `x` [..., in], `weight` [out, in] and `bias` [out].
 Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias = {},

@@ -41,7 +41,7 @@ Tensor draw_reals(const char* op, Distribution distribution, const Shape& shape,
   Tensor result = draw(distribution, 0, 1, shape, options, meets);
   check_floating(op, result);
   if (distribution == Distribution::uniform && element_size(result.dtype()) == 2)
-    result.detach().clamp_({}, result.dtype() == bfloat16 ? 1 - 0x1p-8 : 1 - 0x1p-11);  // not 1
+    result.detach().clamp_({}, result.dtype() == bfloat16 ? 1 - 0x1p-8 : 1 - 0x1p-11);  // below 1
   return result;
 }
 
@@ -72,8 +72,9 @@ Tensor apply_dropout(const Tensor& x, const Tensor& keep, double scale) {
 
 RandomKey detail::numbers_for(const Shape& shape, const Tensor& meets) {
   if (!meets.defined()) return Generator::current().draw(shape);
-  held_array(
-      meets);  // a pipeline stage's numbers go on from the stage before, once it uses its input
+  // This counts as using the tensor. Once a pipeline stage has used its input, its random numbers
+  // continue from those of the stage before.
+  held_array(meets);
   const Source source = source_of(impl_of(meets));
   if (source != Source::samples && source != Source::parameters)
     return Generator::current().draw(shape);
@@ -106,7 +107,8 @@ Tensor randint(std::int64_t low, std::int64_t high, const Shape& shape, TensorOp
 Tensor ops::randperm(std::int64_t n, TensorOptions options) {
   check(n >= 0, "randperm: n cannot be negative, got {}", n);
   const DType dtype = options.dtype.value_or(int64);
-  // In a loop over batches the order is one for all ranks, unless a dataset asks for it.
+  // Inside a batch all ranks get the same order. Only a dataset that is fetching a sample gets an
+  // order for that sample.
   Generator& generator = Generator::current();
   const RandomKey numbers = generator.draw({2, n}, generator.batch.fetching);
   // It sorts random keys. Equal keys would keep their order, so each is made of two numbers.

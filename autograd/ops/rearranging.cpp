@@ -78,9 +78,10 @@ Tensor ops::repeat(const Tensor& x, const Shape& times) {
   check_sizes("repeat", times);
   Tensor result = x;
   while (result.dim() < times.size()) result = result.unsqueeze(0);
-  // Elements of the last dimension are copied one by one, so it goes while the tensor is small.
+  // Repeating the last dimension copies elements one by one, which is slow, so it is done first,
+  // while the tensor is still small.
   for (std::int64_t dim = times.size() - 1; dim >= 0; --dim) {
-    if (times[dim] == 1 && dim > 0) continue;  // one pass makes the copy, whatever the counts
+    if (times[dim] == 1 && dim > 0) continue;  // dimension 0 always runs, so the result is a copy
     const std::int64_t size = split::whole_shape(result)[dim];
     check_sizes("repeat", {size, times[dim]});
     result = rearranged(result, dim, size * times[dim], [=](std::int64_t i) { return i % size; });

@@ -111,7 +111,8 @@ Tensor add_up(const char* name, const Tensor& x, const Dims& dims, bool keepdim,
       });
 }
 
-/// For each position of the result, where its k best lie among the reduced elements: [rows, k].
+/// For each element of the result, the indices of the k largest or smallest among the elements that
+/// it reduces: [rows, k].
 Tensor places_of_best(const char* op, const Tensor& x, const ReductionPlan& plan, std::int64_t k,
                       bool largest, bool nan_wins) {
   check(k >= 0 && k <= plan.count, "{}: cannot take {} of {} elements, in shape {}", op, k,

@@ -5,8 +5,8 @@
 namespace shardgrad {
 namespace ops {
 
-/// Turns features i and i + n of `x` [..., positions, 2n] as a pair, by the angles whose cosines
-/// and sines are given as [positions, n]. `nn::RotaryEmbedding` makes those.
+/// Rotates each pair of features i and i + n of `x` [..., positions, 2n], by the angles whose
+/// cosines and sines are given as [positions, n]. `nn::RotaryEmbedding` makes those.
 Tensor rotary_embedding(const Tensor& x, const Tensor& cosines, const Tensor& sines);
 
 }  // namespace ops

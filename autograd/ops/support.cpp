@@ -48,8 +48,9 @@ bool is_sharded(const Tensor& weight) {
 }
 
 Array weight_for_product(const Tensor& weight, DType dtype, bool trains) {
-  // A converted copy of a sharded weight would outlive its release. Keeping the copy of a weight
-  // that trains spares a GPU a launch, but a CPU too little to pay for the memory.
+  // A sharded weight gets no kept copy, which would stay in memory after FSDP has freed the
+  // gathered weight. For a weight that trains, a kept copy spares a GPU a launch, but on a CPU it
+  // saves too little time to be worth its memory.
   if (!is_sharded(weight) && (!trains || weight.device().type == DeviceType::cuda))
     return kernels::rounded(array_of(weight), dtype);
   kernels::take_rounded(array_of(weight));

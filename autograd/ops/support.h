@@ -8,7 +8,7 @@
 namespace shardgrad::detail {
 
 /// An op whose backward never writes to the gradient that it gets, which saves a copy. Its inputs
-/// have no tags: the rules of split/rules.h come first.
+/// must have no tags, so the caller applies the rules of split/rules.h first.
 class [[nodiscard]] PureOp : public autograd::Op {
  public:
   PureOp(std::string_view name, std::span<const Tensor> inputs) : Op(name, inputs) {
@@ -18,7 +18,8 @@ class [[nodiscard]] PureOp : public autograd::Op {
       : PureOp(name, std::span(inputs.begin(), inputs.size())) {}
 };
 
-/// For a result whose copies of a parameter may each belong to another sample.
+/// For ops such as `expand` and `cat`, which can give each sample a copy of a parameter. Dropout
+/// must then no longer treat the result as one tensor for all samples.
 inline Tensor maybe_per_sample(Tensor x) {
   if (source_of(impl_of(x)) == Source::parameters) impl_of(x).source = Source::other;
   return x;
@@ -38,11 +39,12 @@ DType widened(const Tensor& tensor);
 
 /// Whether FSDP holds this weight, or the one of which it is a view.
 bool is_sharded(const Tensor& weight);
-/// The weight in the dtype of a product, from its kept copy if it is to have one.
+/// The weight converted to the dtype of a product. Where it pays, the converted copy is kept for
+/// the next call (see kernels/rounded_weights.h).
 Array weight_for_product(const Tensor& weight, DType dtype, bool trains);
 
-/// The next random numbers, for an array of `shape` that is about to meet a tensor, if that is
-/// known.
+/// The next random numbers for an array of `shape`. `meets` is the tensor that they will be applied
+/// to, or undefined. Its `Source` says whether each sample needs numbers of its own.
 RandomKey numbers_for(const Shape& shape, const Tensor& meets);
 
 void check_floating(const char* op, const Tensor& tensor);
@@ -58,7 +60,7 @@ inline std::int64_t wrap_dim_of(const char* op, std::int64_t dim, const Tensor& 
 
 /// `dims` as `wrap_dim` gives them. A scalar accepts 0 and -1, and gets an empty list.
 Shape distinct_dims(const char* op, const Dims& dims, std::int64_t count);
-/// Gathers `x` if it is split along `dim`, so that its size and places there are the whole's.
+/// Gathers `x` if it is split along `dim`, so that sizes and indices there refer to the whole.
 Tensor whole_along(const Tensor& x, std::int64_t dim);
 /// `gather` as a part of `op`, whose name its errors have.
 Tensor gather_for(const char* op, const Tensor& x, std::int64_t dim, const Tensor& index);
@@ -66,7 +68,7 @@ Tensor gather_for(const char* op, const Tensor& x, std::int64_t dim, const Tenso
 /// The elements as a contiguous matrix whose rows are the last `trailing` dimensions.
 Array as_rows(const Array& array, std::int64_t trailing = 1);
 
-/// Memory for a result that is shaped like `input`: its own, if nothing else can see that.
+/// Memory for a result shaped like `input`: the input's own memory, if nothing else refers to it.
 inline Array reuse_or_allocate(const Array& input) {
   if (input.sole_owner() && input.is_contiguous()) return input;
   return {input.shape(), input.dtype(), input.device()};

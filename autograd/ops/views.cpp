@@ -28,7 +28,8 @@ Tensor reshaped(const char* name, const Tensor& x, const Shape& shape) {
   });
 }
 
-/// The gradient of the whole, if those of its parts already lie together as the parts did.
+/// The gradient of the whole without a copy, if the parts' gradients already lie in one array just
+/// as the parts did. Otherwise undefined.
 Array rejoined(Backward& back, std::size_t count, const Shape& shape, const Shape& strides,
                const auto& cut) {
   Array whole = array_of(back.grad(0)).as_strided(shape, strides);
@@ -71,7 +72,8 @@ bool is_along_positions(const Tensor& x, std::int64_t dim) {
   return tagged(x) && split::is_along(x, dim) && split::of(x)->of_positions();
 }
 
-/// Every `step`th position of the split dimension, which is every such one of each rank's part.
+/// A slice that takes every `step`th index of the split dimension. Each rank slices its own part,
+/// so this throws unless `step` divides every piece and the slice spans the whole dimension.
 Tensor alternate_parts(const Tensor& x, std::int64_t start, std::int64_t end, std::int64_t step) {
   const Tag& tag = *split::of(x);
   const std::optional<Cut> cut = tag.cut.scaled(1, step);
@@ -288,7 +290,7 @@ std::vector<Tensor> Tensor::split(std::int64_t size, std::int64_t dim) const {
   dim = wrap_dim("split", dim, this->dim());
   std::int64_t total = this->size(dim);
   if (const Tag* tag = split::along(*this, dim); tag != nullptr && !tag->of_positions()) {
-    const Cut& cut = tag->cut;  // `size` is taken for that of the whole, if it can be
+    const Cut& cut = tag->cut;  // `size` counts in the whole tensor, if that reading fits
     if (cut.repeats() == 1 || size % (cut.size() / cut.repeats()) == 0) total = cut.size();
   }
   check(size > 0 || (size == 0 && total == 0), "split: the size must be positive, got {}", size);

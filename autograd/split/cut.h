@@ -17,7 +17,7 @@ class Cut {
     bool operator==(const Piece&) const = default;
   };
 
-  /// A piece with its place: `first` counts in the whole, and `own_first` in the rank's part.
+  /// A piece with its start: `first` is its index in the whole, and `own_first` in the rank's part.
   struct Stretch {
     int rank;
     std::int64_t first;
@@ -47,7 +47,7 @@ class Cut {
   std::vector<std::int64_t> places_of(int rank) const;
   /// Whether each rank owns one stretch, and those follow in the order of the ranks.
   bool in_rank_order() const;
-  /// Where the stretch of `rank` begins, in such a cut.
+  /// Where the stretch of `rank` begins, in a cut that is `in_rank_order`.
   std::int64_t first_of(int rank) const;
 
   Cut repeated(std::int64_t repeats) const { return Cut(pieces_, repeats); }

@@ -30,7 +30,8 @@ Tensor with_positions(Tensor own, const Tag& tag) {
 }
 
 Tag positions_tag(Tag::Kind kind, const Group& group, std::int64_t dim, std::int64_t length) {
-  // Under sequence parallelism attention has all positions, so there is no work to balance.
+  // Only context parallelism needs the balanced cut. Under sequence parallelism, attention gets all
+  // positions on every rank.
   return {.group = group,
           .dim = dim,
           .cut = kind == Tag::Kind::context ? Cut::balanced(length, group->size())
@@ -75,8 +76,9 @@ Tensor positions_part(std::string_view op, const Tensor& x, std::int64_t dim, co
 
 Tensor enter_positions(const Tensor& x, const Group& group) {
   if (!x.requires_grad() || !is_grad_enabled() || !x.is_leaf()) return enter(x, group, Sum::final);
-  // DDP or FSDP may be about to average this gradient over ranks that include the group's. N times
-  // a rank's term then averages to the sum of the terms, and nothing needs to travel here.
+  // The gradient must be summed over the group's N ranks. If DDP or FSDP is about to average it
+  // over ranks that include those, each rank multiplies its term by N instead: the average then
+  // gives the sum, and nothing needs to be sent here.
   const Group& averaging = leaf_of("enter_parallel", x).averaged_over;
   const int times = averaging && includes(averaging->members(), *group) ? group->size() : 1;
   PureOp op("enter_parallel", {x});
@@ -93,7 +95,8 @@ Tensor enter_positions(const Tensor& x, const Group& group) {
 }
 
 Tensor beneath(const Tensor& x, const Unary& move) {
-  // Ranks with different numbers of positions would divide them differently.
+  // A sequence-parallel split is gathered first. Context-parallel ranks may hold different numbers
+  // of positions, and their inner cuts would then not match.
   if (positions_of(x) != nullptr) return move(whole_positions(x));
   Tensor result = move(untagged(x));
   const std::shared_ptr<const Tag>& tag = impl_of(x).tag;

@@ -4,35 +4,43 @@
 
 #include "shardgrad/autograd/split/tag.h"
 
-// Splitting the positions of a sequence is one more tag, with two differences.
+// Sequence and context parallelism split the positions of a sequence. Their tags work like those of
+// split features, with two differences.
 //
-// The tensor shows its whole length in `shape()`. Programs build positions, masks and shapes from
-// that length, and what they build is then cut to fit. Nothing has to be guessed from a size.
+// First, `shape()` shows the whole length of the sequence, and not this rank's. Programs build
+// positions, masks and shapes from that length, and ops cut what they build to this rank's
+// positions. So no op has to guess whether a size is that of a part or of the whole.
 //
-// Tags nest. Context parallelism has ranks of its own, so its tag lies around whatever tag the
-// tensor-parallel ranks give to one rank's part. An op takes the outer tag off and calls itself.
-// Sequence parallelism uses the tensor-parallel ranks, so it takes turns with split features.
+// Second, tags nest. Context parallelism has a group of its own, so its tag is the outer one, and
+// `Tag::inner` says how the tensor-parallel ranks divide this rank's positions. An op takes the
+// outer tag off and calls itself. Sequence parallelism uses the tensor-parallel group, so that
+// group splits a tensor by positions or by features, never both.
 namespace shardgrad::detail::split {
 
 using Unary = std::function<Tensor(const Tensor&)>;
 
-/// Puts a split of positions around this rank's part, which an op has just made.
+/// Marks `own`, which an op has just made, as this rank's positions under `tag`. Any tag that `own`
+/// already has becomes the inner one.
 Tensor with_positions(Tensor own, const Tag& tag);
 /// A split of `length` positions over the ranks of `group`.
 Tag positions_tag(Tag::Kind kind, const Group& group, std::int64_t dim, std::int64_t length);
-/// Splits dimension `dim`, counted from the end, unless that is done or it is too short for all.
+/// Splits dimension `dim`, counted from the end. Returns `x` itself if it is already split, or has
+/// fewer positions than there are ranks.
 Tensor split_positions(const Tensor& x, Tag::Kind kind, const Group& group, std::int64_t dim);
 /// Gathers the positions. Features stay split.
 Tensor whole_positions(const Tensor& x);
-/// The same in place of a view, which a write could not reach the original through.
+/// `whole_positions` for an op that would return a view on one rank. A write to the copy could not
+/// reach `x`, so it throws (see `TensorImpl::stands_for_view`).
 Tensor read_only_copy(const Tensor& x);
-/// What is within `tag` if `x` were split by it along `dim`.
+/// The positions of `x` along `dim` that `tag` gives this rank, without that tag. `x` is gathered
+/// first if it is split in another way.
 Tensor positions_part(std::string_view op, const Tensor& x, std::int64_t dim, const Tag& tag);
-/// `enter` for ranks that have different positions.
+/// `enter` for a whole tensor, such as a weight, that each rank uses with its own positions.
 Tensor enter_positions(const Tensor& x, const Group& group);
 
-/// Applies a linear `move` between context-parallel ranks to this rank's values of `x`, which keeps
-/// what it knows about the tensor-parallel ranks.
+/// Applies `move`, a linear exchange between context-parallel ranks such as a gather or a sum, to
+/// this rank's values of `x`. The result keeps the tensor-parallel tag of `x`, and a term in that
+/// tag is moved too.
 Tensor beneath(const Tensor& x, const Unary& move);
 
 /// The positions from `first` up to `end`. Each rank keeps those that it has, so nothing travels.

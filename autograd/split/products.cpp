@@ -1,5 +1,6 @@
-// A split dimension of the result stays split, and a split inner dimension gives each rank a term
-// of a sum. With the weights of two layers split in those two ways, this is Megatron-LM.
+// Matrix products of split tensors. If an outer dimension is split, so is the result. If the inner
+// dimension is split, each rank computes one term of a sum. A layer of the first kind ("split by
+// columns") followed by one of the second ("split by rows") is Megatron-LM's tensor parallelism.
 
 #include "shardgrad/autograd/kept_results.h"
 #include "shardgrad/autograd/ops/elementwise.h"
@@ -10,7 +11,7 @@
 namespace shardgrad::detail::split {
 namespace {
 
-/// As opposed to a tensor that was computed from one.
+/// Whether this is a split parameter or a view of one, and not a tensor computed from one.
 bool is_layer_weight(const Tensor& weight) {
   const TensorImpl& impl = impl_of(weight);
   return is_split(weight) && (impl.base ? *impl.base : impl).placement;
@@ -30,7 +31,8 @@ Tensor linear_of_gathered(const Tensor& x, const Tensor& weight, const Tensor& b
         sum_parts(array_of(back.grad()), tag, grad_sink(back, 0));
       });
 
-  // The product would keep all positions for backward. It gets them by another gather instead.
+  // The product would save all positions of its input for backward. This hook saves only this
+  // rank's positions, and gathers them again in backward.
   const PackHook* outer = modes().pack;
   const SavedTensorHooks hooks([&](const Tensor& saved) {
     const bool is_whole = &array_of(saved).storage() == &array_of(whole).storage();
@@ -62,7 +64,7 @@ Tensor add_terms_by_position(const Tensor& term, const Group& group, std::int64_
 Tensor summed_product(const Local& own, const Tensor& weight) {
   const Tensor term = shardgrad::linear(own[1], own[0]);
   if (!is_layer_weight(weight) || own.fate() != summed) return own.result(term);
-  forget_result(term);  // the sum is kept in its place
+  forget_result(term);  // a selective checkpoint keeps the sum over ranks instead
   const Tag& tag = *of(weight);
   const std::optional<std::int64_t> dim = tag.products_split_along;
   return dim && term.dim() >= -*dim && term.size(*dim) >= tag.group->size()
@@ -79,7 +81,8 @@ Sum sum_around(const Tensor& weight) {
 Tensor matmul(const Tensor& a, const Tensor& b) {
   const std::int64_t a_inner = a.dim() - 1;
   const std::int64_t b_inner = std::max<std::int64_t>(b.dim() - 2, 0);
-  // The result has no dimension for a vector, so those of the other side move up.
+  // A vector operand adds no dimension to the result, so the other operand's dimensions end up one
+  // place nearer the end.
   const Shape a_fates =
       b.dim() == 1 ? without(a, a_inner, summed) : kept_except(a, a_inner, a_inner + 1, summed);
   const Shape b_fates =
@@ -109,7 +112,8 @@ Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias, Activat
 
   std::vector<Input> inputs{{weight, {-1, summed}},
                             {x, kept_except(x, x.dim() - 1, x.dim(), summed)}};
-  // A weight with one row is gathered, as if it were broadcast, and then x decides.
+  // A weight whose split dimension has size 1 is gathered, as for broadcasting. The split of x then
+  // decides whether the product is a sum over ranks.
   const bool weight_decides = is_split(weight) && of(weight)->cut.size() > 1;
   if (!(weight_decides ? is_along(weight, 1) : is_along(x, -1))) {
     inputs.push_back({bias, {-1}});
@@ -117,7 +121,7 @@ Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias, Activat
     return own.result(shardgrad::linear(own[1], own[0], own[2], activation));
   }
   Tensor sum = summed_product({"linear", inputs, sum_around(weight)}, weight);
-  if (bias.defined()) sum = (sum + make_whole(bias)).to(sum.dtype());  // so that it counts once
+  if (bias.defined()) sum = (sum + make_whole(bias)).to(sum.dtype());  // once, after the sum
   if (activation == Activation::none) return sum;
   return activation == Activation::relu ? relu(sum) : gelu(sum, "tanh");
 }

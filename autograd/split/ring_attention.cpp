@@ -1,3 +1,8 @@
+// Start at `go_round`, the loop that passes keys and values along the ring. In each step
+// `blocks_with` lists the blocks of the score matrix that this rank can now compute, and the
+// ordinary attention kernel computes each block. The two `attend_in_ring` functions, forward and
+// backward, combine the blocks' results. Arrays are [batch, heads, positions, features].
+
 #include "shardgrad/autograd/split/ring_attention.h"
 
 #include <limits>
@@ -12,18 +17,19 @@ namespace {
 using kernels::AttentionProblem;
 using Stretch = Cut::Stretch;
 
-/// Consecutive queries and consecutive keys: one call of the kernel.
+/// The scores of consecutive queries with consecutive keys: one call of the kernel.
 struct ScoreBlock {
   Stretch queries;
   Stretch keys;
-  bool causal;  // then both begin at the same position
+  bool causal;  // if set, the queries and the keys begin at the same position
 };
 
 Stretch without_first(const Stretch& stretch, std::int64_t count) {
   return {stretch.rank, stretch.first + count, stretch.own_first + count, stretch.length - count};
 }
 
-/// Those of this rank's queries with the keys of `owner`, as far as the causal mask leaves any.
+/// The blocks of this rank's queries with the keys of rank `owner`. Blocks that the causal mask
+/// hides entirely are left out.
 std::vector<ScoreBlock> blocks_with(const Ring& ring, int owner, bool causal) {
   std::vector<ScoreBlock> blocks;
   const std::vector<Stretch> all_keys = ring.keys.stretches();
@@ -31,7 +37,7 @@ std::vector<ScoreBlock> blocks_with(const Ring& ring, int owner, bool causal) {
     if (queries.rank != ring.group->rank()) continue;
     for (const Stretch& keys : all_keys) {
       if (keys.rank != owner) continue;
-      Stretch earlier = keys;  // than the first query, so that every query sees them
+      Stretch earlier = keys;  // the keys that every one of these queries sees
       if (causal)
         earlier.length = std::clamp<std::int64_t>(queries.first - keys.first, 0, keys.length);
       if (earlier.length > 0) blocks.push_back({queries, earlier, false});
@@ -47,13 +53,15 @@ Array positions_in(const Array& heads, const Stretch& stretch) {
   return heads.narrow(2, stretch.own_first, stretch.length);
 }
 
-/// With the positions before the heads in memory, as the kernels like it.
+/// A new array shaped like `like`. In memory its positions come before its heads, which is the
+/// layout that the kernels prefer.
 Array heads_like(const Array& like, DType dtype) {
   return Array({like.size(0), like.size(2), like.size(1), like.size(3)}, dtype, like.device())
       .transpose(1, 2);
 }
 
-/// One rank's keys and values, or their gradients, in one array that can travel.
+/// One rank's keys and values, or their gradients, packed in one array so that one message carries
+/// both. It has room for the largest rank's part, since all ranks must send equal sizes.
 class Parcel {
  public:
   Parcel(const Ring& ring, const AttentionProblem& problem, DType dtype)
@@ -68,7 +76,8 @@ class Parcel {
     return heads(stretch).narrow(3, depth_, all_.size(3) - depth_);
   }
 
-  /// Starts to send the contents on. After `wait`, it has those of the rank before.
+  /// Starts to send the contents to the next rank. After `wait`, the parcel holds what the previous
+  /// rank sent.
   void pass_on(const Ring& ring, std::string_view label) {
     next_ = Array(all_.shape(), all_.dtype(), all_.device());
     arrive_ = ring.group->pass_to_next(all_, next_, label);
@@ -114,13 +123,15 @@ class BlockProblem {
 
   const AttentionProblem& problem() const { return problem_; }
 
-  /// Each query's highest score, and the sum of the exponentials of its scores less that.
+  /// For each query, its highest score in this block (the peak), and the sum of exp(score - peak).
+  /// cuDNN gives only log(sum of exp(score)), which serves as a peak with a sum of 1.
   std::pair<Tensor, Tensor> peaks_and_sums() const {
     if (problem_.with_cudnn) return {wrap(log_sums()), ones_like(wrap(log_sums()))};
     const Tensor inverse = wrap(stats_.narrow(3, 1, 1));
     return {wrap(stats_.narrow(3, 0, 1)), where(inverse == 0, 0, 1 / inverse)};
   }
-  /// Gives backward the statistics of all the keys, so that its probabilities are the whole's.
+  /// Gives the backward kernel the softmax statistics over all keys, so that it recomputes the
+  /// probabilities of the whole softmax, and not those of this block alone.
   void set_stats(const Array& stats) const {
     if (!problem_.with_cudnn) return kernels::copy(stats, stats_);
     kernels::copy(array_of(wrap(stats.narrow(3, 0, 1)) - log(wrap(stats.narrow(3, 1, 1)))),
@@ -128,7 +139,7 @@ class BlockProblem {
   }
 
  private:
-  /// cuDNN's one number for each query, in the first half of the array.
+  /// Where cuDNN keeps log(sum of exp(score)) for each query: the first half of `stats_`.
   Array log_sums() const {
     const Shape shape{stats_.size(0), stats_.size(1), stats_.size(2), 1};
     return stats_.flat().narrow(0, 0, shape.numel()).view(shape);
@@ -138,8 +149,8 @@ class BlockProblem {
   AttentionProblem problem_;
 };
 
-/// Calls `each_block(keys and values, block)` for all of this rank's blocks, and `after_owner` when
-/// it is through with one rank's keys.
+/// Passes the keys and values once round the ring. Calls `each_block(keys and values, block)` for
+/// each of this rank's blocks, and `after_owner` after the blocks with each rank's keys.
 void go_round(const Ring& ring, const AttentionProblem& problem,
               const std::function<void(const Parcel&, const ScoreBlock&)>& each_block,
               const std::function<void()>& after_owner) {
@@ -159,6 +170,9 @@ void go_round(const Ring& ring, const AttentionProblem& problem,
 
 }  // namespace
 
+// For each query, forward keeps the highest score so far (`peaks`), the sum of exp(score - peak)
+// (`sums`), and the values weighted by those exponentials (`totals`). A block that raises the peak
+// scales the old sum and total down. The result is the total divided by the sum.
 void attend_in_ring(const Ring& ring, const kernels::Attention& kernel, const ChooseCudnn& choose) {
   const AttentionProblem& all = kernel.problem;
   const DType wide = all.stats.dtype();
@@ -166,7 +180,7 @@ void attend_in_ring(const Ring& ring, const kernels::Attention& kernel, const Ch
   const Array peaks = all.stats.narrow(3, 0, 1);
   const Array sums = all.stats.narrow(3, 1, 1);
   const Array totals = all.out.dtype() == wide ? all.out : heads_like(all.out, wide);
-  // The first peak is finite, so that a query that sees no key gives 0 and not NaN.
+  // The peaks start finite, not at -infinity, so that a query that sees no key gives 0 and not NaN.
   kernels::fill(peaks, wide == float64 ? std::numeric_limits<double>::lowest()
                                        : std::numeric_limits<float>::lowest());
   kernels::fill(sums, 0);
@@ -191,12 +205,13 @@ void attend_in_ring(const Ring& ring, const kernels::Attention& kernel, const Ch
   };
   go_round(ring, all, add_block, [] {});
 
+  // The statistics that backward reads hold the reciprocal of each sum.
   kernels::copy(array_of(where(wrap(sums) == 0, 0, 1 / wrap(sums))), sums);
   kernels::map(kernels::functor::Mul{}, {totals, sums}, all.out);
 }
 
-// The gradients of a rank's keys and values follow those round the ring, one step behind. Every
-// rank adds its terms, and one more step brings them home.
+// The keys and values go round the ring again, and their gradients follow one step behind. Every
+// rank adds its terms to those gradients, and one more step returns them to the keys' owner.
 void attend_in_ring(const Ring& ring, const kernels::AttentionBackward& kernel,
                     const ChooseCudnn& choose) {
   const AttentionProblem& all = kernel.problem;

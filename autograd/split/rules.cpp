@@ -1,3 +1,6 @@
+// Start at the constructor of `Local`. Its first loop chooses the deciding input, and its second
+// gathers or cuts the others to match. `Local::result` then tags or sums the op's result.
+
 #include "shardgrad/autograd/split/rules.h"
 
 #include <algorithm>
@@ -8,7 +11,8 @@
 namespace shardgrad::detail::split {
 namespace {
 
-/// The inputs' terms, if the op passes them on. Otherwise the result is empty.
+/// The inputs' terms, if the op passes them on, with `group` set to their group. Otherwise the
+/// result is empty.
 std::vector<Tensor> terms_of(const std::vector<Input>& inputs, Terms terms, Group& group) {
   if (terms == Terms::dropped) return {};
   std::vector<Tensor> found;
@@ -30,8 +34,10 @@ std::vector<Tensor> terms_of(const std::vector<Input>& inputs, Terms terms, Grou
   return found;
 }
 
-/// With one head on each rank, `h.view({-1, head_size})` looks like a part's features in rows. If a
-/// parameter of that size comes to meet it, the rows are heads.
+/// Corrects a guess that a reshape had to make. With one head on each rank,
+/// `h.view({-1, head_size})` is taken to be split along its last dimension. If another input is a
+/// whole parameter of `head_size` elements, such as the gain of a norm over each head, then each
+/// row is a head. The split is then moved to the rows.
 Tensor as_meant(const Input& input, const std::vector<Input>& inputs) {
   const Tensor& x = input.tensor;
   if (!is_along(x, -1) || x.dim() < 2 || !of(x)->before_reshape || x.size(-1) == 1) return x;
@@ -51,7 +57,7 @@ Tensor as_meant(const Input& input, const std::vector<Input>& inputs) {
   return with_tag(untagged(x).view(x.shape()), std::make_shared<Tag>(std::move(heads)));
 }
 
-/// Throws unless `x`, which was not split like `part`, is fit to stand beside it along `dim`.
+/// Throws if `x`, which is not split like `part`, cannot be matched with it along `dim`.
 void check_beside(std::string_view op, const Tensor& x, std::int64_t dim, const Tensor& part) {
   const std::int64_t size = whole_shape(x)[dim];
   if (size == of(part)->cut.size()) return;
@@ -150,7 +156,8 @@ Tensor apply(std::string_view op, const std::vector<Input>& inputs, Terms terms,
     const Tensor& part = parts.emplace_back(local[i]);
     if (part.defined() && !tagged(part) && inputs[i].tensor.numel() != 1) has_plain_input = true;
   }
-  // Whether a term passed such an input would depend on its values, and so on the rank's positions.
+  // A term survives an addition only if the other input is all zeros. Context-parallel ranks hold
+  // different positions of that input and could decide differently, so the parts lose their terms.
   for (Tensor& part : parts) {
     if (has_plain_input && !is_split(part)) part = untagged(part);
   }

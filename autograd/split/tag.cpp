@@ -1,3 +1,6 @@
+// Reading and setting tags, and the differentiable collectives. Start at `enter` and `add_terms`,
+// which mirror each other: one all-reduces in backward, and the other in forward.
+
 #include "shardgrad/autograd/split/tag.h"
 
 #include <algorithm>
@@ -53,7 +56,7 @@ Tensor fit_features(const Tensor& grad, const Shape& shape, const Tag* to) {
   return whole.size(dim) == to->cut.size() ? own_places(whole, dim, *to) : whole;
 }
 
-/// `shape` is what the tensor with the tag `to` shows.
+/// `fit_gradient` for a tensor with the tag `to`, whose `shape()` is `shape`.
 Tensor fit_positions(const Tensor& grad, Shape shape, const Tag* to) {
   const std::int64_t extra_dims = grad.dim() - shape.size();
   const Tag* from = positions_of(grad);
@@ -132,7 +135,8 @@ Tensor with_tag(Tensor x, std::shared_ptr<const Tag> tag) {
 
 void mark_port(const Tensor& x) {
   const Edge& origin = impl_of(x).origin;
-  // An alias without the outer tag has the same port, which must keep that tag.
+  // `untagged(x)` shares the port of `x` but has only the inner tag, so a port that already has a
+  // split must not be overwritten.
   if (origin.node && !origin.node->outputs[origin.output].split)
     origin.node->outputs[origin.output].split = splits_of(x);
 }
@@ -218,7 +222,8 @@ Tensor gathered(const Tensor& part, const Tag& tag) {
 Tensor part_beside(const Tensor& x, std::int64_t dim, const Tag& tag, Sum sum) {
   if (x.size(dim) == tag.cut.size()) return own_places(enter(x, tag.group, sum), dim, tag);
   if (x.size(dim) == 1 || x.strides()[dim] == 0) return enter(x, tag.group, sum);
-  return x;  // what has the size of a part is taken for one, which the program has cut itself
+  // `x` is taken to be this rank's part already, which the program has cut itself.
+  return x;
 }
 
 Tensor hand_over(const Tensor& x, const std::vector<int>& members) {
@@ -247,7 +252,8 @@ void note_collective(const Tensor& x, const std::vector<int>& members) {
 }
 
 Tensor fit_gradient(const Tensor& grad, const Port& port) {
-  if (grad.dim() < port.shape.size()) return wrap(held_array(grad));  // which the caller refuses
+  // A gradient with too few dimensions cannot be fitted. The caller reports the wrong shape.
+  if (grad.dim() < port.shape.size()) return wrap(held_array(grad));
   const Tag* to = port.split.get();
   return fit_positions(grad, to != nullptr && to->of_positions() ? to->shown : port.shape, to);
 }

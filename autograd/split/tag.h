@@ -8,37 +8,45 @@
 #include "shardgrad/autograd/split/cut.h"
 #include "shardgrad/autograd/tensor_impl.h"
 
-// What a tensor knows about a group of ranks that compute one result together, and the
-// differentiable moves between its parts and its whole. rules.h decides which an op needs.
+// Under tensor, sequence and context parallelism, a group of ranks computes one result together. A
+// tensor's `Tag` says which part of the whole tensor this rank holds.
+//
+// Read `Tag` first, and then `enter`, `add_terms` and `gathered`: the differentiable steps between
+// parts and wholes, which do the communication. rules.h decides which of them an op needs.
 namespace shardgrad::detail {
 
-/// A tensor is either split along one dimension, or has been combined from the ranks' terms, as a
-/// sum over a split dimension is. A tensor without a tag is whole.
+/// A tensor with a tag is either split or combined. A split tensor is divided among the ranks along
+/// one dimension. A combined tensor is whole, but was made from one term of each rank, as a sum
+/// over a split dimension is. A tensor without a tag is an ordinary, whole one.
 struct Tag {
   /// Why a tensor is split. positions.h explains the last two.
   enum class Kind : std::uint8_t { features, sequence, context };
 
   std::shared_ptr<ShardGroup> group;
 
-  std::int64_t dim = -1;  // negative for a combined tensor
-  Cut cut;
+  std::int64_t dim = -1;  // the split dimension; negative for a combined tensor
+  Cut cut;                // which rank owns each index of that dimension
   /// Set for a weight whose products are gathered at once, such as the one that makes logits.
   bool whole_products = false;
 
-  /// The shape before the latest reshape, and the dimension that was split in it. Going back to
-  /// that shape is then never in doubt.
+  /// The shape before the latest reshape, and the dimension that was split in it. A reshape back to
+  /// that shape restores that split, without having to guess it from the sizes.
   std::optional<std::pair<Shape, std::int64_t>> before_reshape;
 
-  /// What this rank had before combining: for `s = h.sum()`, the sum of its own part. A program
-  /// that goes on with `all_reduce(s)` must get the whole sum once, so collectives take the term.
-  /// A gradient does not keep one, and hands over an equal share of its value instead.
+  /// For a combined tensor, this rank's own term: for `s = h.sum()`, the sum of its part of `h`.
+  /// The library has already added up `s` over the ranks. If the program goes on with
+  /// `all_reduce(s)`, the collective takes the term in place of `s`, so that the sum is not counted
+  /// once for each rank. A gradient stores no term: its value divided by the number of ranks serves
+  /// as one.
   Tensor term;
 
   Kind kind = Kind::features;
-  /// For split positions: what `shape()` returns, and the tag that this rank's part has in turn.
+  /// For split positions: what `shape()` returns, which has the whole length of the sequence.
   Shape shown;
+  /// For split positions: the tag of this rank's part, if tensor parallelism gave it one.
   std::shared_ptr<const Tag> inner;
-  /// Set for a weight whose products are left split along this dimension, counted from the end.
+  /// Set for a weight under sequence parallelism. Its products are summed over the ranks with a
+  /// reduce-scatter, which leaves them split along this dimension, counted from the end.
   std::optional<std::int64_t> products_split_along;
 
   bool of_positions() const { return kind != Kind::features; }
@@ -52,14 +60,15 @@ namespace split {
 
 using Group = std::shared_ptr<ShardGroup>;
 
-/// Null unless `x` is split. Of two splits this is the outer one, which ops deal with first.
+/// The tag of `x` if it is split, or else null. Of two nested splits this is the outer one, which
+/// ops deal with first.
 const Tag* of(const Tensor& x);
 bool is_along(const Tensor& x, std::int64_t dim);
 /// The split along `dim`, be it the outer or the inner one; null if there is none.
 const Tag* along(const Tensor& x, std::int64_t dim);
-/// Null unless the outer split is one of positions.
+/// The outer tag of `x` if it splits positions, or else null.
 const Tag* positions_of(const Tensor& x);
-/// Null unless `tag`, or the one within it, splits features.
+/// The tag that splits features, be it `tag` or the one within it; null if there is none.
 const Tag* features_in(const Tag* tag);
 /// Whether context parallelism has split `x`.
 bool in_context(const Tensor& x);
@@ -67,48 +76,56 @@ bool in_context(const Tensor& x);
 std::shared_ptr<const Tag> splits_of(const Tensor& x);
 Shape whole_shape(const Tensor& x);
 Shape whole_shape(Shape part, const Tag* tag);
-/// Throws that `op` cannot do `what` with `x`, and says how to get on.
+/// Throws an error that `op` cannot do `what` with the split tensor `x`, and names the remedy.
 [[noreturn]] void refuse(std::string_view op, const Tensor& x, std::string_view what);
 
 /// Gives a tag to a tensor that an op has just made, or to a parameter.
 Tensor with_tag(Tensor x, std::shared_ptr<const Tag> tag);
 Tensor with_split(Tensor x, const Group& group, std::int64_t dim, const Cut& cut);
 Tensor with_term(const Tensor& x, const Group& group, Tensor term);
-/// Tells the port of `x` how that is split: `requires_grad_` may have made it after the tag.
+/// Records the split of `x` in its port in the graph. `with_tag` does that too, but a leaf may get
+/// its port later, from `requires_grad_`.
 void mark_port(const Tensor& x);
-/// Gives `base` the split of its `view`, into which a rank's part has been written, if the view has
-/// all of that dimension. That is how a cache of keys comes to be split by heads.
+/// After a rank's part has been written into `view`, gives its `base` the same split, if the view
+/// covers all of that dimension. That is how a cache of keys comes to be split by heads.
 void share_split(const Tensor& view, TensorImpl& base);
-/// The same elements and history without the tag. A tag within that one stays.
+/// This rank's elements of `x`, with their history but without the outer tag. An inner tag stays.
 Tensor untagged(const Tensor& x);
 
-/// Programs may complete the sums around `matmul(h, weight)` with collectives of their own, and the
-/// library must then not do so twice. Around a split layer they never do: there a sum is final.
+/// Whether the program may repeat a sum over ranks that the library takes. Code that calls
+/// `matmul(h, weight)` on parts may follow it with an all-reduce of its own, and the sum must then
+/// count only once: it is `repeatable`. No program does so around a split layer, whose sums are
+/// `final`.
 enum class Sum : std::uint8_t { repeatable, final };
 
 /// Whether all the ranks of `group` are among `members`.
 bool includes(const std::vector<int>& members, const ShardGroup& group);
-/// A whole `x` that each rank is about to use for its part, so backward sums the ranks' gradients.
+/// Marks a whole `x` that each rank is about to use for its own part of the work. Forward changes
+/// nothing, and backward sums the ranks' gradients with an all-reduce.
 Tensor enter(const Tensor& x, const Group& group, Sum sum = Sum::repeatable);
-/// The sum of the ranks' terms. Each term's gradient is the sum's.
+/// The sum of the ranks' terms, by an all-reduce. Backward passes the sum's gradient to each term.
 Tensor add_terms(const Tensor& term, const Group& group, Sum sum = Sum::repeatable);
 /// The positions of dimension `dim` that this rank owns, without communication.
 Tensor own_places(const Tensor& whole, std::int64_t dim, const Tag& tag);
-/// The whole of which each rank has a `part`, which has no tag.
+/// Joins the ranks' parts, given without tags, by an all-gather. Backward keeps this rank's part of
+/// the gradient.
 Tensor gathered(const Tensor& part, const Tag& tag);
-/// A whole `x` as this rank needs it beside a tensor that `tag` splits along `dim`.
+/// Prepares a whole `x` for an op whose other input `tag` splits. `x` is cut to this rank's part
+/// along `dim`, or left whole if it is broadcast along `dim`.
 Tensor part_beside(const Tensor& x, std::int64_t dim, const Tag& tag, Sum sum = Sum::repeatable);
 
-/// What a collective that the program calls over `members` takes for `x`: this rank's own values.
+/// The values that this rank contributes when the program calls a collective on `x` over `members`:
+/// its part of a split tensor, or its term of a tensor that was combined over those ranks.
 Tensor hand_over(const Tensor& x, const std::vector<int>& members);
-/// The same for a collective that writes its result into `x`, which then loses its tag.
+/// `hand_over` for a collective that works in place: puts those values into `x`, and drops its tag.
 void hand_over_in_place(const Tensor& x, const std::vector<int>& members);
 /// Whether `x` is split over ranks that are not all among `members`, so that it stays split.
 bool stays_split(const Tensor& x, const std::vector<int>& members);
-/// Notes that a collective made `x`. If its backward sums over `members`, `enter` need not.
+/// Notes that a collective made `x`, and that its backward sums the gradient over `members`.
+/// `enter` then does not sum that gradient a second time.
 void note_collective(const Tensor& x, const std::vector<int>& members = {});
 
-/// A gradient, which may have a tag, as this rank's values for `port`.
+/// Gathers, cuts or sums a gradient, which may have any tag, to match the split of `port`.
 Tensor fit_gradient(const Tensor& grad, const Port& port);
 
 }  // namespace split

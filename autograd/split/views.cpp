@@ -1,5 +1,6 @@
-// Where a split dimension goes when a tensor changes its shape. `size()` is that of a rank's part,
-// while a model's constants are those of the whole, and programs build shapes from both.
+// Finds where a split dimension goes when a tensor changes its shape. That takes some guessing:
+// `size()` gives the sizes of a rank's part, a model's constants give those of the whole, and
+// programs build new shapes from both.
 
 #include <algorithm>
 #include <numeric>
@@ -36,7 +37,8 @@ std::int64_t ones_before(const Shape& shape, std::int64_t dim) {
   return count;
 }
 
-/// The innermost dimension of `shape` that can hold the pieces. `open` is where the -1 stood.
+/// The dimension of `shape` that is split after the reshape: as a rule, the innermost one that can
+/// hold the ranks' pieces. `open` is the place of the -1 in the shape that the program gave.
 std::optional<std::int64_t> destination(const Tensor& x, const Shape& shape, std::int64_t open) {
   const std::int64_t from = of(x)->dim;
   if (const auto& before = of(x)->before_reshape;
@@ -59,8 +61,9 @@ std::optional<std::int64_t> destination(const Tensor& x, const Shape& shape, std
   return was_one_head || becomes_one_head ? last - 1 : last;
 }
 
-/// How well the sizes beside the -1 at `open` show that they were taken from `source`, whose
-/// dimension `dim` is split. For a source [2, 3, 8] that is split along its last dimension, {-1, 8}
+/// How many dimensions next to the split dimension `dim` of `source` must be merged with it to
+/// explain the sizes beside the -1 at `open`. The fewer, the likelier it is that the program took
+/// its sizes from `source`. For a source [2, 3, 8] that is split along its last dimension, {-1, 8}
 /// gives 0, {-1, 24} gives 1, and {-1, 5} nothing.
 std::optional<std::int64_t> distance(const Shape& shape, std::int64_t open, const Shape& source,
                                      std::int64_t dim) {
@@ -75,15 +78,17 @@ std::optional<std::int64_t> distance(const Shape& shape, std::int64_t open, cons
   return std::nullopt;
 }
 
+/// Whether the program gave `shape` in the sizes of the whole tensor, and not of this rank's part.
+/// Throws if the sizes fit neither.
 bool is_in_whole_sizes(const char* op, const Tensor& x, const Shape& shape, std::int64_t open) {
   if (open == shape.size()) return shape.numel() == whole_shape(x).numel();
   const std::int64_t others = -shape.numel();
   if (others <= 0) return false;
-  // The ranks must all decide alike, so parts of unequal sizes are no evidence.
+  // All ranks must reach the same answer, so a part's size is used only if all parts are equal.
   const bool even = of(x)->cut.is_even(of(x)->group->size());
   const std::int64_t count = even ? x.numel() : whole_shape(x).numel();
-  // {batch, time, heads, -1} can pass for something else: if `heads` is 1, for a new dimension of
-  // size 1, and if it equals the size of a part, for one after that.
+  // {batch, time, heads, -1} can match a part's sizes by chance. If `heads` is 1, it looks like a
+  // new dimension of size 1. If `heads` equals a part's number of features, the -1 looks like one.
   const bool is_last = open == shape.size() - 1;
   const bool one_head = is_last && shape.size() == 4 && x.dim() == 3 && is_along(x, -1) &&
                         shape[2] == 1 && shape[1] == x.size(1);
@@ -106,8 +111,8 @@ bool is_in_whole_sizes(const char* op, const Tensor& x, const Shape& shape, std:
   return from_whole && from_whole <= from_part.value_or(*from_whole);
 }
 
-/// What `change` makes of `x` where the positions are whole. It has a shape and a tag, and no
-/// memory.
+/// Applies `change` to a stand-in for `x` that has all positions but no memory, to learn the shape
+/// and the tag of the result.
 Tensor rehearsed(const Tensor& x, const Unary& change) {
   const Tensor stand_in = wrap(Array::released(x.shape(), x.dtype(), x.device(), {}));
   if (features_in(of(x)) != nullptr) with_tag(stand_in, of(x)->inner);

@@ -21,9 +21,10 @@ Tensor never_empty(const Tensor& x) {
   return cat({part, zeros(filler, {.dtype = x.dtype(), .device = x.device()})}, dim);
 }
 
-/// The places of ids in this rank's part, or 0, and whether they are there.
+/// For each id, its index in this rank's part, or 0 if another rank has it; and whether it is here.
 std::pair<Tensor, Tensor> locate(const char* op, const Tensor& ids, const Tag& tag) {
-  // An id that no rank has must not pass for zeros, so look all up in a table of the whole size.
+  // An id that is out of range would silently give zeros on every rank. Looking all ids up in a
+  // dummy table of the whole size makes it throw.
   const Array wide = kernels::contiguous(index_array(op, ids));
   const Shape list{1, wide.numel(), 1};
   kernels::launch(ids.device(),
@@ -34,8 +35,7 @@ std::pair<Tensor, Tensor> locate(const char* op, const Tensor& ids, const Tag& t
   return {where(here, places, 0), here};
 }
 
-/// The logarithm of the sum of each row's exponentials. The kernel needs no copy of the rows for
-/// it.
+/// Each row's logsumexp. The cross-entropy kernel computes it without a copy of the rows.
 Tensor log_sums_of(const Array& rows) {
   const std::int64_t count = rows.size(0);
   const DType wide = compute_type(rows.dtype());
@@ -73,7 +73,8 @@ Tensor class_losses(const char* op, const Tensor& logits, const Tensor& targets,
   const Array sums = kernels::zeros({rows.size(0), 1}, wide, rows.device());
   if (smoothing > 0) kernels::sum_into(rows, {sums});
 
-  // Three numbers for each target travel, whatever the number of classes.
+  // The ranks exchange three numbers for each target, whatever the number of classes: the logsumexp
+  // of their logits, the target's logit, and the sum of their logits for label smoothing.
   const int ranks = tag.group->size();
   const Tensor numbers = stack({log_sums_of(rows), of_target.flatten(), wrap(sums.flat())});
   const Tensor all =
