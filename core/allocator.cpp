@@ -10,8 +10,10 @@ namespace shardgrad {
 namespace detail {
 
 namespace {
+// One allocator for each device. They are thread-local because a rank can be a thread, and each
+// rank counts its own memory.
 thread_local std::list<std::shared_ptr<Allocator>> allocators;
-}
+}  // namespace
 
 const std::shared_ptr<Allocator>& Allocator::current(Device device) {
   for (const auto& allocator : allocators) {

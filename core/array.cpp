@@ -2,6 +2,8 @@
 
 #include <utility>
 
+// Every view here is arithmetic on a shape, strides and an offset, which array.h explains. No
+// function touches an element. Start with `transpose`, `narrow` and `expand`.
 namespace shardgrad::detail {
 
 Array::Array(const Shape& shape, DType dtype, Device device)
@@ -59,7 +61,9 @@ std::optional<Array> Array::try_view(const Shape& shape) const {
   Shape strides = contiguous_strides(shape);
   if (is_contiguous()) return as_strided(shape, strides);
 
-  // From the last dimension on, cut each new one out of a run of evenly spaced elements.
+  // Work from the last dimension to the first. `run` counts old elements that lie evenly, `step`
+  // apart, and that no new dimension has taken yet. Old dimensions join the run until the new size
+  // divides it. If an old dimension breaks the even spacing, no strides can express the shape.
   std::int64_t old_dim = dim() - 1;
   std::int64_t run = 1;
   std::int64_t step = 1;

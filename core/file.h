@@ -9,7 +9,8 @@
 
 namespace shardgrad {
 
-/// The file keeps its old contents until the new ones are whole, even if the machine stops.
+/// Creates or replaces a file. It keeps its old contents until the new ones are complete on the
+/// disk, even if the machine stops.
 void write_file_atomically(const std::filesystem::path& path, std::string_view contents);
 
 namespace detail {
@@ -25,7 +26,7 @@ class InputFile {
   const std::filesystem::path& path() const { return path_; }
   std::int64_t size() const { return size_; }
   void read(std::int64_t offset, std::span<std::byte> into) const;
-  /// The whole file, which must not be empty, as memory. Writes to that stay private.
+  /// Maps the whole file, which must not be empty, into memory. Writes there do not reach the file.
   std::shared_ptr<std::byte> map() const;
 
  private:
@@ -34,7 +35,8 @@ class InputFile {
   std::int64_t size_ = 0;
 };
 
-/// Makes the names in a folder durable, where the file system can.
+/// Flushes a folder's list of names to the disk, so that a rename survives a crash. Errors are
+/// ignored, since not every file system can do this.
 void sync_folder(const std::filesystem::path& folder);
 
 /// A file that appears under its name whole or not at all, even if the machine stops.

@@ -9,7 +9,7 @@
 
 namespace shardgrad::detail {
 
-// The 16-bit types only store; arithmetic happens in float. Both round to nearest even, and
+// The 16-bit types only store values; arithmetic happens in float. Both round to nearest even, and
 // convert without branches so that loops over them vectorise.
 
 SHARDGRAD_INLINE std::uint32_t bits_of(float value) { return std::bit_cast<std::uint32_t>(value); }

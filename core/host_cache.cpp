@@ -13,11 +13,12 @@
 namespace shardgrad::detail {
 namespace {
 
-// Pages that are never touched cost nothing, and large segments merge well.
+// Segments are large, because pages that are never touched cost nothing, and free blocks can merge
+// only within a segment.
 constexpr std::int64_t smallest_segment = std::int64_t{256} << 20;
 constexpr std::int64_t huge_page = std::int64_t{2} << 20;
 
-// AddressSanitizer cannot see inside a cache unless it is told.
+// To AddressSanitizer a segment is one allocation, so it must be told which bytes are in use.
 #ifdef SHARDGRAD_ASAN
 constexpr std::int64_t red_zone = HostCache::alignment;
 void forbid(std::byte* start, std::int64_t bytes) { ASAN_POISON_MEMORY_REGION(start, bytes); }

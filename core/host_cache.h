@@ -10,9 +10,9 @@
 
 namespace shardgrad::detail {
 
-/// Host memory for tensors. Fresh pages cost more than most ops, so freed blocks are kept.
-/// It cuts the best-fitting block from large segments and merges free neighbours, which keeps the
-/// touched memory close to the peak of live memory.
+/// Host memory for tensors. Getting fresh pages from the system costs more than most ops, so freed
+/// blocks are kept. The cache cuts the best-fitting block from large segments and merges free
+/// neighbours, which keeps the touched memory close to the peak of live memory.
 class HostCache {
  public:
   static constexpr std::int64_t alignment = 256;
@@ -22,7 +22,7 @@ class HostCache {
   HostCache& operator=(const HostCache&) = delete;
   ~HostCache() { release_free_segments(); }
 
-  /// Null if the system has no more.
+  /// Returns null if the system is out of memory.
   std::byte* allocate(std::int64_t bytes);
   void deallocate(std::byte* start, std::int64_t bytes);
   void empty_cache();
@@ -40,7 +40,7 @@ class HostCache {
 
   std::int64_t reserved_bytes_ = 0;
   std::int64_t system_allocations_ = 0;
-  /// A few of the smallest blocks, which skip the search and the merging.
+  /// Freed blocks of the smallest size, which are reused without a search or a merge.
   std::vector<std::byte*> spares_;
   std::map<std::byte*, std::int64_t> segments_;
   std::pmr::unsynchronized_pool_resource nodes_;

@@ -8,17 +8,19 @@
 
 namespace shardgrad {
 
+/// What `find_json_fault` accepts.
 struct JsonLimits {
-  /// How many objects and arrays may be open at once. Copying and printing a parsed value recurse.
+  /// How deeply objects and arrays may nest. Copying or printing a parsed value recurses, so deep
+  /// nesting would overflow the stack.
   int depth = 64;
-  /// A parsed value takes many times the memory of its text.
+  /// The most values in the whole text. A parsed value takes many times the memory of its text.
   std::int64_t values = std::numeric_limits<std::int64_t>::max();
-  /// Parsers keep one of two equal keys in silence.
+  /// Whether to refuse an object with two equal keys, of which a parser would silently keep one.
   bool unique_keys = false;
 };
 
-/// What makes `text` unsafe to give to a JSON parser, as words that follow a file's name: "is
-/// nested too deeply". It reads the text once and builds no values.
+/// Says why `text` is invalid or beyond the limits, or returns nothing if it is safe to parse. The
+/// words are meant to follow a file's name: "is nested too deeply". It builds no JSON values.
 std::optional<std::string> find_json_fault(std::string_view text, const JsonLimits& limits);
 
 namespace detail {

@@ -10,7 +10,8 @@ namespace shardgrad::detail {
 struct RandomKey {
   std::uint64_t key = 0;
   std::int64_t offset = 0;
-  /// If set, the array holds this many padded samples, whose numbers start `sample_spacing` apart.
+  /// If not 0, the array holds this many padded samples. Their numbers start `sample_spacing` apart
+  /// in the sequence, so that the amount of padding does not shift a later sample's numbers.
   std::int64_t padded_samples = 0;
 
   static constexpr std::int64_t sample_spacing = std::int64_t{1} << 46;

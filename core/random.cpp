@@ -43,7 +43,8 @@ RandomKey Generator::draw(const Shape& shape, std::optional<bool> per_sample) {
   if (!per_sample.value_or(batch_first || batch_second || batch.fetching)) return {key, 0};
   if (batch_first && padded) return {key, RandomKey::sample_spacing * first_sample, samples};
   if (batch_first) return {key, shape.numel() / samples * first_sample};
-  // The elements' places in the global batch are unknown, so each share gets numbers of its own.
+  // The elements' places in the global batch are unknown, so each share of the batch gets its own
+  // key.
   return {first_sample == 0 ? key : derive(key, first_sample), 0};
 }
 

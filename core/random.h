@@ -16,17 +16,17 @@ struct BatchPosition {
   std::uint64_t step = 0;
   std::int64_t first_sample = 0;
   std::int64_t samples = 1;
-  bool filler = false;  // the share is empty, and its one sample has weight 0
-  bool padded = false;  // the arrays' lengths depend on which samples came together
+  bool filler = false;  // the rank has no samples, and computes on a stand-in of weight 0
+  bool padded = false;  // samples are padded to a length that depends on their neighbours
 };
 
 /// All of a rank's random state. It holds counters only, so a copy replays the same numbers.
 struct Generator {
   static Generator& current();
 
-  /// Numbers for an array of this shape. Inside a batch they depend on the step, the module, its
-  /// draws so far and the samples' places in the global batch, and so not on the layout. Outside
-  /// one, every rank draws its own.
+  /// Chooses the random numbers for an array of this shape. Inside a batch they depend on the step,
+  /// the running module, that module's draws so far and the samples' places in the global batch,
+  /// but not on how the batch is divided among ranks. Outside a batch, every rank draws its own.
   ///
   /// `per_sample` says whether the array has elements for each sample, or is one for the whole
   /// batch. If the caller cannot know, the shape decides.
@@ -38,25 +38,26 @@ struct Generator {
   void enter_batch(std::optional<BatchPosition> position);
 
   using DrawsByModule = std::map<std::uint64_t, std::uint64_t>;
-  /// What `enter_batch` replaces, for a nested loop to put back.
+  /// The state that `enter_batch` replaces. A nested loop over data saves it and puts it back.
   struct Batch {
     std::optional<BatchPosition> position;
     DrawsByModule draws_by_module;
     bool fetching = false;  // a dataset is drawing, so every array belongs to some sample
   };
   Batch batch;
-  /// The key of the path of the module that is running.
+  /// The running module's path, hashed by `key_of`.
   std::uint64_t module = 0;
 
-  /// What was drawn for this microbatch in another process or thread. Counting goes on from there
-  /// once that work's result is in use; what comes before is code that both sides run.
+  /// How often each module drew for this microbatch in another process or thread. Once the result
+  /// of that work is in use, counting goes on from these counts. Until then they are ignored,
+  /// because the code that runs before that point runs on both sides and must draw alike.
   struct EarlierDraws {
     DrawsByModule counts;
     bool in_use = false;
   };
   std::shared_ptr<EarlierDraws> earlier;
 
-  /// Ranks that must draw alike outside a batch all draw as this one.
+  /// If set, draws outside a batch use this rank's numbers, so that several ranks can draw alike.
   std::optional<int> drawing_rank;
 
   /// What a checkpoint keeps.
@@ -68,7 +69,8 @@ struct Generator {
   Counters counters;
 };
 
-/// Inside a batch, makes the numbers until the end of the scope those of one sample of a dataset.
+/// Inside a batch, and until the end of the scope, random numbers depend on the step and on a
+/// sample's `index` in its dataset, whichever rank fetches the sample.
 class [[nodiscard]] SampleScope {
  public:
   explicit SampleScope(std::int64_t index);

@@ -14,7 +14,7 @@
 
 namespace shardgrad::detail {
 
-/// A time on the host, and for work on a GPU the point in its stream.
+/// A time on the host's clock and, for work on a GPU, the matching point in the card's stream.
 struct Moment {
   static Moment now() { return {std::chrono::steady_clock::now()}; }
 
@@ -50,11 +50,11 @@ class Recorder : public std::enable_shared_from_this<Recorder> {
       : device_(device), allocator_(Allocator::current(device)), room_(capacity) {}
 
   bool full() const { return room_ <= 0; }
-  /// In the work of `stream`, by default the one that computes.
+  /// The present moment. On a GPU it is marked in `stream`, by default the stream that computes.
   Moment now(CUstream_st* stream = nullptr) const;
   MemoryStats memory() const { return allocator_->stats(); }
   void add(Span span);
-  /// Stops recording.
+  /// Stops recording, and returns the spans.
   std::deque<Span> take();
 
  private:

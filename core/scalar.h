@@ -21,6 +21,7 @@ class Scalar {
   /// The type of a tensor made from this number: boolean, int64 or float32.
   constexpr DType dtype() const { return dtype_; }
 
+  /// The number, converted to `T` as by `static_cast`.
   template <Element T>
   constexpr T as() const {
     return dtype_ == float32 ? static_cast<T>(real_) : static_cast<T>(integer_);

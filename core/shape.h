@@ -13,6 +13,7 @@ namespace shardgrad {
 /// The sizes of a tensor's dimensions, or its strides. Stored inline: making one never allocates.
 class Shape {
  public:
+  /// The most dimensions that a tensor can have.
   static constexpr std::int64_t max_dims = 8;
 
   Shape() = default;
@@ -23,7 +24,9 @@ class Shape {
     for (; first != last; ++first) push_back(*first);
   }
 
+  /// The number of dimensions.
   std::int64_t size() const { return count_; }
+  /// Whether there are no dimensions, as for a scalar. Its `numel()` is 1.
   bool empty() const { return count_ == 0; }
   /// The product of the sizes.
   std::int64_t numel() const {
@@ -32,19 +35,26 @@ class Shape {
     return product;
   }
 
-  /// A negative index counts from the end.
+  /// The size of one dimension. A negative index counts from the end; one out of range throws.
   std::int64_t& operator[](std::int64_t index) { return sizes_[position(index)]; }
   std::int64_t operator[](std::int64_t index) const { return sizes_[position(index)]; }
+  ///@{
+  /// Iterators over the sizes, from the first dimension to the last.
   const std::int64_t* begin() const { return sizes_.data(); }
   const std::int64_t* end() const { return sizes_.data() + count_; }
+  ///@}
 
+  /// Adds a last dimension. Throws if there are already `max_dims`.
   void push_back(std::int64_t size) {
     if (count_ == max_dims) throw_too_long();
     sizes_[count_++] = size;
   }
+  /// Adds a dimension, which then stands at `index`. So -1 appends it.
   void insert(std::int64_t index, std::int64_t size);
+  /// Removes a dimension. A negative index counts from the end.
   void erase(std::int64_t index);
 
+  /// Whether both have the same sizes in the same order.
   bool operator==(const Shape& other) const { return std::ranges::equal(*this, other); }
 
  private:
@@ -61,11 +71,14 @@ class Shape {
 
 /// The dimensions that an op works on: one, a list, or `{}` for all.
 struct Dims : Shape {
+  /// A list of dimensions is written like a shape: `{0, 2}`.
   using Shape::Shape;
   Dims(std::int64_t dim) : Shape{dim} {}
 };
 
+/// The sizes in brackets, such as "[2, 3]".
 std::string to_string(const Shape& shape);
+/// Prints what `to_string` returns.
 std::ostream& operator<<(std::ostream& stream, const Shape& shape);
 
 namespace detail {

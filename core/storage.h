@@ -18,8 +18,8 @@ struct RoundedCopy;
 /// how a sharded parameter keeps its shape between uses.
 class Storage {
  public:
-  /// Starts without memory. `absence` is the error for whoever reads it in that state.
-  /// With `borrowed` memory, acquiring and releasing only show and hide that.
+  /// Starts without memory. Reading it in that state throws an Error with the message `absence`.
+  /// Given `borrowed` memory, `acquire` and `release` only allow and forbid access to that memory.
   Storage(std::int64_t bytes, Device device, std::string absence,
           std::shared_ptr<std::byte> borrowed)
       : bytes_(bytes),
@@ -48,8 +48,8 @@ class Storage {
   std::int64_t bytes() const { return bytes_; }
   Device device() const { return device_; }
 
-  /// From now on the bytes are at `memory`, which is someone else's. Nothing is copied. Null
-  /// leaves the storage released.
+  /// Frees the storage's own bytes and uses `memory`, which another owner allocated. Nothing is
+  /// copied. A null pointer leaves the storage released.
   void borrow(std::shared_ptr<std::byte> memory) {
     release();
     borrowed_ = std::move(memory);
@@ -67,7 +67,8 @@ class Storage {
   /// Counts in-place writes, so that backward can tell that a saved value has changed.
   std::uint64_t version() const { return version_.load(std::memory_order_relaxed); }
   void bump_version() { version_.fetch_add(1, std::memory_order_relaxed); }
-  /// Whether a program has been given a pointer to the bytes.
+  /// Whether the user's program has been given a pointer to the bytes. Writes through that pointer
+  /// do not change the version.
   bool exposed() const { return exposed_.load(std::memory_order_relaxed); }
   void expose() { exposed_.store(true, std::memory_order_relaxed); }
 

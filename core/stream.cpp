@@ -10,8 +10,8 @@
 namespace shardgrad::detail {
 namespace {
 
-/// When the calling thread wakes, it then gets a busy core at once, and not a time slice later.
-/// Linux before 6.12 ignores this.
+/// Asks Linux for short time slices. When the calling thread wakes, it then interrupts a busy core
+/// at once, instead of waiting for another thread's slice to end. Linux before 6.12 ignores this.
 void prefer_short_time_slices() {
   struct {  // the kernel's sched_attr, which glibc declares only from 2.41
     std::uint32_t size, policy;
@@ -24,7 +24,8 @@ void prefer_short_time_slices() {
   syscall(SYS_sched_setattr, 0, &attributes, 0);
 }
 
-/// A handler would run on this thread's stack, and inside oneDNN that has no room for it.
+/// Blocks the signals that stop a run. Their handler would run on this thread's stack, which has no
+/// room for a handler while the thread is inside oneDNN.
 void leave_stop_signals_to_other_threads() {
   sigset_t signals;
   sigemptyset(&signals);
@@ -86,6 +87,7 @@ void Stream::serve() {
     } catch (...) {
       failure = std::current_exception();
     }
+    // Destroy the task first, so that the arrays it captured are released before a waiter wakes.
     item.task = nullptr;
     failure ? item.done.set_exception(failure) : item.done.set_value();
   }

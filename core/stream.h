@@ -8,33 +8,38 @@
 #include <mutex>
 #include <thread>
 
+// A stream on the CPU, modelled on CUDA's: a queue of tasks, and one worker thread that runs them
+// in order. Submitting a task returns an event at once, and the caller waits for the event only
+// when it needs the result. That is how communication overlaps with computing.
 namespace shardgrad::detail {
 
-/// A point in a stream's work. One that was never recorded counts as reached.
+/// Marks the end of one task in a stream. A default-constructed event counts as reached.
 class Event {
  public:
   Event() = default;
   explicit Event(std::shared_future<void> reached) : reached_(std::move(reached)) {}
 
   bool reached() const;
-  /// Blocks until the point is reached, and rethrows the stream's error if it failed on the way.
+  /// Blocks until the task has ended. Rethrows the error if this task or an earlier one threw.
   void wait() const;
 
  private:
   std::shared_future<void> reached_;
 };
 
-/// Work that runs in order, beside the thread that submits it. A rank computes on its own thread
-/// and communicates on a stream. After a task throws, later ones are dropped and report its error.
+/// Runs tasks in order on a worker thread, while the thread that submits them goes on. A rank
+/// computes on its own thread and communicates on a stream. After a task throws, later tasks are
+/// skipped, and their events report the same error.
 class Stream {
  public:
   Stream();
   Stream(const Stream&) = delete;
   Stream& operator=(const Stream&) = delete;
-  /// Finishes what was submitted.
+  /// Waits for every submitted task.
   ~Stream();
 
-  /// The event is reached when `task` has run and has let go of what it captured.
+  /// Queues `task` and returns at once. The event is reached when the task has run and the values
+  /// that it captured have been destroyed.
   Event submit(std::function<void()> task);
 
  private:
@@ -42,6 +47,7 @@ class Stream {
     std::function<void()> task;
     std::promise<void> done;
   };
+  /// The worker thread's loop.
   void serve();
 
   std::mutex mutex_;

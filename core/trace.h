@@ -8,7 +8,7 @@ namespace detail {
 
 class Recorder;
 
-/// Where the calling thread's spans go. Without a trace, a span costs one look at this.
+/// Where the calling thread's spans go. Without a trace, a span costs only a test of `recorder`.
 struct Tracing {
   Recorder* recorder = nullptr;
   int lane = 0;
@@ -20,7 +20,7 @@ inline thread_local Tracing tracing;
 /// A named span in the calling rank's trace, if one is running, until the end of the scope.
 class [[nodiscard]] TraceScope {
  public:
-  /// `category` must be a literal.
+  /// Starts the span. `category` is not copied, so it must be a string literal.
   explicit TraceScope(std::string_view name, const char* category = "user") {
     if (detail::tracing.recorder != nullptr) begin(name, category);
   }
@@ -28,7 +28,7 @@ class [[nodiscard]] TraceScope {
   TraceScope& operator=(const TraceScope&) = delete;
   ~TraceScope() { end(); }
 
-  /// Ends it early.
+  /// Ends the span before the scope ends.
   void end() noexcept {
     if (open_ != nullptr) finish();
   }

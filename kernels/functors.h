@@ -71,7 +71,7 @@ struct Remainder : Long {
     T rest = 0;
     if constexpr (Real<T>) {
       rest = std::fmod(a, b);
-    } else if (b != 0 && b != -1) {  // the processor traps on 0, and on the least integer over -1
+    } else if (b != 0 && b != -1) {  // a % 0 traps, and so does the least integer % -1
       rest = a % b;
     }
     return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;

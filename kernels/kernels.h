@@ -84,11 +84,12 @@ struct Matmul {
   const Array& b;
   const Sink& out;
 
-  // The rest is optional and for single matrices: the first three if `out` is overwritten.
+  // The rest is optional, and only for single matrices. The next three need `out` to be
+  // overwritten.
   const Array& bias = none.array;  // one value per column
   Epilogue activation = Epilogue::identity;
   const Array& pre_activation = none.array;  // like `out`; with gelu_tanh, for its backward
-  const Sink& a_row_sums = none;             // beside a weight's gradient, that of its bias
+  const Sink& a_row_sums = none;             // a bias's gradient, if `out` is its weight's
 };
 
 /// One pass of a convolution, for problems that `can_convolve` accepts. All arrays have the
@@ -211,11 +212,12 @@ struct CrossEntropyBackward {
   CrossEntropyProblem problem;
   const Array& grad;         // [rows], in the compute type
   const Array& logits_grad;  // laid out like the logits, which it may overwrite
-  /// If set, the logits are some of this many classes, and a target out of range is among the rest.
+  /// If not 0, the logits are one rank's part of this many classes, and a target out of range
+  /// belongs to another rank.
   std::int64_t all_classes = 0;
 };
 
-/// Which random number each score of attention meets.
+/// Which random number decides the dropout of each score of attention.
 struct ScoreNumbers {
   detail::RandomKey first;
   std::int64_t sample_stride = 0;
@@ -231,11 +233,11 @@ struct ScoreNumbers {
 /// All arrays but `stats` are [batch, heads, positions, features], with any strides.
 struct AttentionProblem {
   const Array& query;
-  const Array& key;  // its heads divide the query's
+  const Array& key;  // its number of heads divides the query's
   const Array& value;
   const Array& mask;   // optional, added to the scores; expanded to [batch, heads, queries, keys]
   const Array& out;    // written forward, read backward
-  const Array& stats;  // the same; [batch, heads, queries, 2] in the compute type
+  const Array& stats;  // also written forward; [batch, heads, queries, 2] in the compute type
   double scale;
   bool causal;
   double dropout;
@@ -278,7 +280,7 @@ struct Adam {
   double eps;
   double weight_decay;
   bool decoupled;
-  // Optional; a bool scalar. If it is set, all that happens is that each `skipped` goes up.
+  // Optional; a bool scalar. If it is true, nothing is updated and each `skipped` goes up by one.
   const Array& skip = none.array;
 };
 

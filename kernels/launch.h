@@ -6,7 +6,7 @@
 
 namespace shardgrad::kernels {
 
-/// The one place where a kernel meets a back end.
+/// Runs a kernel on the back end of `device`. Every op reaches the CPU or a GPU through here.
 template <class Kernel>
 void launch(Device device, const Kernel& kernel) {
   if constexpr (detail::built_with_cuda) {
@@ -40,8 +40,8 @@ Array reshape(const Array& array, const Shape& shape);
 /// Sums `x` over the dimensions along which `out` would be broadcast to it.
 void sum_into(const Array& x, const Sink& out);
 
-/// The part of a `Matmul` that a back end did not fuse: `out` holds a b + bias, or
-/// `pre_activation` does if that is defined.
+/// Applies a `Matmul`'s activation, for a back end that did not fuse it. `out` must hold a b +
+/// bias, or `pre_activation` must if that is defined.
 void activate(const Matmul& kernel);
 void sum_rows_of_a(const Matmul& kernel);
 

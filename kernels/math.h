@@ -68,7 +68,8 @@ SHARDGRAD_INLINE T sigmoid(T x) {
   return 1 / (1 + exp(-x));
 }
 
-/// A few bits less exact on a GPU, where true division would make GELU slower than memory.
+/// A sigmoid that is a few bits less exact on a GPU. With true division, GELU would spend longer on
+/// arithmetic than on reading and writing memory.
 template <std::floating_point T>
 SHARDGRAD_INLINE T quick_sigmoid(T x) {
 #ifdef __CUDA_ARCH__

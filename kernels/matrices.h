@@ -9,7 +9,7 @@ namespace shardgrad::kernels {
 /// order.
 Array dense(const Array& x, DType dtype);
 
-/// For what `dense` returns.
+/// `x` must be a result of `dense`.
 inline bool is_column_major(const Array& x) { return x.stride(-1) != 1; }
 
 /// Where a b + bias goes when `activate` follows.

@@ -16,7 +16,7 @@ namespace {
 
 std::mutex copies_mutex;  // ranks that are threads may share a frozen model
 
-/// Writes through a pointer do not move the version, so a copy could not know of them.
+/// Writes through a raw pointer do not change the version, so an exposed weight keeps no copy.
 bool can_keep_copy(const Array& weight) {
   const detail::Storage& storage = weight.storage();
   return weight.dtype() == float32 && storage.kind() == MemoryKind::weights &&

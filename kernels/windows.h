@@ -33,8 +33,8 @@ struct Windows {
   auto operator<=>(const Windows&) const = default;
 };
 
-/// A step of max pooling, in which a place of -1 stands for none. The first wins a tie, and NaN
-/// wins.
+/// One step of max pooling: keeps `value` if it beats `best`. A place of -1 means no element. The
+/// earlier element wins a tie, and NaN beats every number.
 template <class T>
 SHARDGRAD_INLINE void keep_largest(T value, std::int32_t place, T& best, std::int32_t& best_place) {
   const T old = best;

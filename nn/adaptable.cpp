@@ -16,7 +16,8 @@ Tensor Adaptable::project(const Tensor& x, const Tensor& weight, const Tensor& b
 
   const auto& [a, b, scale, p] = *low_rank_;
   const Tensor frozen = linear(x, rows(weight), rows(bias));
-  // The adapter of a 16-bit weight is float32. Autocast converts both sides by itself.
+  // The adapter of a 16-bit weight is float32, so its input is widened. Under autocast, `linear`
+  // converts its operands itself.
   const Tensor input = dropout(modes().autocast ? x : x.to(a.dtype()), p, training());
   Tensor sum = (frozen + linear(linear(input, a) * scale, rows(b))).to(frozen.dtype());
   if (activation == Activation::none) return sum;

@@ -14,7 +14,7 @@ class Adaptable : public nn::Module {
   friend struct AdapterAccess;
 
   struct LowRank {
-    Tensor& a;  // both are undefined once they have been merged
+    Tensor& a;  // `a` and `b` are undefined once they have been merged into the weight
     Tensor& b;
     double scale = 0;
     double dropout = 0;

@@ -14,23 +14,24 @@ namespace nn {
 
 class Module;
 
-/// What a strategy changes about calling a model, beyond what hooks can. The model holds it, so it
-/// applies through every handle.
+/// The settings through which a parallel strategy changes how a model is called, where hooks are
+/// not enough. The model holds them, so they apply through every handle.
 struct CallSettings {
-  /// Calls `replica` with these tensors in place of the arguments', and returns those of the
-  /// result.
+  /// Calls `replica` with `inputs` in place of the tensors among the caller's arguments, and
+  /// returns the tensors in its result.
   using CallReplica =
       std::function<std::vector<Tensor>(Module& replica, const std::vector<Tensor>& inputs)>;
 
-  /// False under `no_sync`.
+  /// Whether backward combines the ranks' gradients. It is false under `no_sync`.
   bool sync = true;
+  /// If set, every call of the model runs under autocast to this dtype.
   std::optional<DType> autocast;
-  /// If set, it runs in place of the model: it divides the inputs among replicas, of which the
-  /// model must be one, and joins their outputs.
+  /// If set, this function runs in place of the model. It divides the inputs among replicas, of
+  /// which the model must be one, and joins their outputs.
   std::function<std::vector<Tensor>(const std::vector<Tensor>& inputs, const CallReplica&)>
       replicate;
-  /// A pipeline calls it as each microbatch's backward starts. The strategy then takes part in that
-  /// pass even if it reaches no parameter, as when a stage skips its blocks.
+  /// A pipeline calls this as each microbatch's backward starts. The strategy then takes part in
+  /// that backward pass even if the pass reaches no parameter, as when a stage skips its blocks.
   std::function<void()> join_backward;
 };
 
@@ -44,7 +45,8 @@ std::vector<Tensor> tensors_in(auto&... values) {
   return found;
 }
 
-/// The inverse, for a value that is the caller's own copy.
+/// Puts `tensors` in the places where `tensors_in` found the old ones. `value` must be the caller's
+/// own copy, because even its const tensors are overwritten.
 void replace_tensors_in(auto& value, const std::vector<Tensor>& tensors) {
   std::size_t next = 0;
   for_each_tensor(value, [&](const Tensor& old) { const_cast<Tensor&>(old) = tensors.at(next++); });

@@ -40,12 +40,17 @@ class ModuleList : public detail::Container {
     for (std::int64_t i = 0; i < count; ++i) append(make<T>(arguments...));
   }
 
+  /// Adds a module at the end, with its index as its name, and returns it.
   Handle<T> append(Handle<T> module) { return items_.emplace_back(add_next(std::move(module))); }
+  /// The module at `index`, which may count from the end. Assigning to the result replaces it.
   const Handle<T>& operator[](std::int64_t index) const { return items_[position(index)]; }
-  /// Assigning to the result replaces the module.
   Handle<T>& operator[](std::int64_t index) { return items_[position(index)]; }
+  ///@{
+  /// Iterators over the modules' handles, in order.
   auto begin() const { return items_.begin(); }
   auto end() const { return items_.end(); }
+  ///@}
+  /// False: a list cannot be called, so its owner calls the modules.
   bool has_forward() const final { return false; }
 
  private:
@@ -60,13 +65,17 @@ class Sequential : public detail::Container {
     (append(std::move(modules)), ...);
   }
 
+  /// Adds a last step, with its index as its name, and returns it.
   template <class T>
   Handle<T> append(Handle<T> module) {
     steps_.emplace_back(add_next(module));
     return module;
   }
+  /// The module at `index`, which may count from the end.
   Module& operator[](std::int64_t index) const { return *named_children()[position(index)].second; }
+  /// Gives each module the result of the one before. Without modules it returns `x`.
   Tensor forward(Tensor x) const;
+  /// True: unlike a `ModuleList`, it can be called.
   bool has_forward() const final { return true; }
 
  private:

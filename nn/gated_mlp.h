@@ -16,14 +16,15 @@ class GatedMLP : public Module {
         up_proj(add<Linear>("up_proj", features, hidden, bias)),
         down_proj(add<Linear>("down_proj", hidden, features, bias)) {}
 
+  /// `down_proj(silu(gate_proj(x)) * up_proj(x))`, for `x` [..., features].
   Tensor forward(const Tensor& x) const {
     const Tensor gate = gate_proj(x);
     return down_proj(swiglu(gate, up_proj(x)));
   }
 
-  Handle<Linear> gate_proj;
-  Handle<Linear> up_proj;
-  Handle<Linear> down_proj;
+  Handle<Linear> gate_proj;  ///< from `features` to `hidden`; its result goes through SiLU
+  Handle<Linear> up_proj;    ///< from `features` to `hidden`
+  Handle<Linear> down_proj;  ///< from `hidden` back to `features`
 };
 
 }  // namespace shardgrad::nn

@@ -10,8 +10,9 @@ namespace shardgrad::nn {
 
 using detail::check;
 
-/// Writes `next` behind the first `used` positions of `store`, and returns all of those. Writing a
-/// rank's part of the heads marks the store as split in the same way.
+/// Writes `next` after the first `used` positions of `store`, and returns the old and the new
+/// positions together. If `next` is one rank's part of the heads, the write marks the store as
+/// split in the same way.
 static Tensor append(Tensor& store, std::int64_t used, const Tensor& next) {
   const std::int64_t end = used + next.size(2);
   if (store.defined()) {
@@ -43,7 +44,8 @@ Tensor KeyValueCache::attend(const Tensor& query, const Tensor& key, const Tenso
         "KeyValueCache: no gradient can reach earlier positions; use it under NoGrad");
   const std::int64_t before = size();
   const std::int64_t added = key.size(2);
-  // `is_causal` counts queries and keys from the same start. One new query sees every key.
+  // `is_causal` lines the first query up with the first key, which is right only for an empty
+  // cache. Later, several new queries need a shifted mask, and a single one sees every key.
   AttentionOptions options{.is_causal = before == 0, .scale = scale, .enable_gqa = true};
   if (before > 0 && added > 1) {
     options.attn_mask =

@@ -8,19 +8,20 @@
 namespace shardgrad::nn {
 
 /// The keys and values of the positions that one attention layer has seen, so that generating a
-/// token computes only that token's. It is for inference, under `NoGrad`.
+/// token need not compute them again. It is for inference, under `NoGrad`.
 class KeyValueCache {
  public:
   KeyValueCache() = default;
-  /// A copy would write to the same memory.
+  /// A cache cannot be copied, because both copies would write to the same memory.
   KeyValueCache(const KeyValueCache&) = delete;
   KeyValueCache& operator=(const KeyValueCache&) = delete;
   KeyValueCache(KeyValueCache&&) = default;
   KeyValueCache& operator=(KeyValueCache&&) = default;
   ~KeyValueCache() = default;
 
-  /// The positions so far, which is also the number of the next.
+  /// How many positions it holds, which is also the index of the next position.
   std::int64_t size() const { return keys_.defined() ? size_ : 0; }
+  /// Forgets every position and frees the memory, ready for new sequences.
   void clear() { *this = {}; }
 
   /// Keeps the keys and values of the next positions, and returns causal attention over all that it

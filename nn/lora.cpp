@@ -132,7 +132,8 @@ void add_lora(Module& model, const LoraOptions& options) {
   for (const AdapterAccess& layer : layers) {
     const auto names_it = [&](const std::string& target) { return layer.is_named(target); };
     if (!options.targets.empty() && std::ranges::none_of(options.targets, names_it)) continue;
-    // A Linear's weight is deferred, and starts as peft's A does.
+    // Borrow the weights of temporary Linears: they take no memory until they are used, and have
+    // the starting values that peft gives its matrix A.
     const Tensor a = Linear(layer.weight.size(1), options.rank, false).weight;
     const Tensor b = Linear(options.rank, layer.weight.size(0), false).weight;
     init::zeros_(b);

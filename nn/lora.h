@@ -10,26 +10,30 @@
 // Low-rank adaptation, as in peft: a layer computes with weight + scale b a, and trains a and b.
 namespace shardgrad::nn {
 
+/// Which layers `add_lora` adapts, and how.
 struct LoraOptions {
+  /// The inner size of the product b a, and so the highest rank that the update can have.
   std::int64_t rank = 8;
   /// The scale is alpha / rank. By default alpha is twice the rank.
   std::optional<double> alpha;
-  /// Of an adapter's input.
+  /// The probability of dropout on an adapter's input.
   double dropout = 0;
-  /// Each is a layer's path, or the end of one after a dot. The packed projection of a
-  /// `MultiheadAttention` counts as its child "in_proj". Empty means every such layer.
+  /// The layers to adapt. Each target is a layer's path, or the end of a path after a dot. The
+  /// packed projection of a `MultiheadAttention` counts as its child "in_proj". An empty list means
+  /// every `Linear` and every packed projection.
   std::vector<std::string> targets;
 };
 
-/// Its tensors are the model's parameters, so they are divided among the ranks as the model is.
+/// One adapted layer, which computes with weight + scale b a. The tensors are the model's own
+/// parameters, so they are divided among the ranks as the model is.
 struct Adapter {
-  std::string path;
-  Tensor weight;  ///< [out, in]
-  Tensor a;       ///< [rank, in]
-  Tensor b;       ///< [out, rank]
-  double scale = 1;
+  std::string path;  ///< the layer's path in the model
+  Tensor weight;     ///< [out, in]
+  Tensor a;          ///< [rank, in]
+  Tensor b;          ///< [out, rank]
+  double scale = 1;  ///< alpha / rank
 
-  /// All of weight + scale b a, in at least float32. Every rank must call this.
+  /// The whole matrix weight + scale b a, in at least float32. Every rank must call this.
   Tensor merged_weight() const;
 };
 
@@ -38,11 +42,11 @@ struct Adapter {
 /// split or wrapped. From then on, a product with such a weight outside its layer throws.
 void add_lora(Module& model, const LoraOptions& options = {});
 
-/// In the order of the model's parameters.
+/// The model's adapters, in the order of its parameters.
 std::vector<Adapter> adapters_of(const Module& model);
 
 /// Adds the updates to the weights and removes the adapters. The model stays frozen. Every rank
-/// must call this. It changes nothing if it refuses.
+/// must call this. If the model cannot be merged, it throws before changing anything.
 void merge_lora(Module& model);
 
 }  // namespace shardgrad::nn

@@ -225,8 +225,9 @@ bool Module::ChildPosition::is_member(const void* handle) const {
 
 Module::Role Module::reassign(const void* address, const Module* old, Role own,
                               const std::shared_ptr<const Module>& child, const Role& next) {
-  // Where no handle kept the role, a member that holds the child has it: one that was given to
-  // `add_module`, say. But a member that is pointed at another child only selects among them.
+  // A member may hold the child without having its role, for example if the member was passed to
+  // `add_module` and the result was dropped. If no other handle has the role, that member takes it.
+  // But assigning another child of the same parent to it only selects that child.
   for (std::size_t i = 0; old != nullptr && !own && i < old->positions_.size(); ++i) {
     const Role& role = old->positions_[i];
     if (role.use_count() > 1 || !role->is_member(address)) continue;

@@ -21,7 +21,7 @@ struct Part {
   std::vector<detail::Array> grads;
 };
 
-/// In order of appearance, which is the same on every rank.
+/// Groups the gradients into parts, in order of appearance, which is the same on every rank.
 std::vector<Part> parts_of(const std::vector<Tensor>& parameters) {
   static const detail::Placement whole;
   std::vector<Part> parts;
@@ -40,7 +40,7 @@ std::vector<Part> parts_of(const std::vector<Tensor>& parameters) {
   return parts;
 }
 
-/// The same bits however the gradients are sharded.
+/// The norm for an exact run: it has the same bits however the gradients are sharded.
 Tensor norm_from_bins(const std::vector<Part>& parts) {
   using kernels::SquareBins;
   detail::PartialSums sums;

@@ -40,7 +40,8 @@ void GradScaler::unscale_(Optimizer& optimizer) {
           "GradScaler: float16 gradients would underflow again; keep the parameters in float32");
   }
   detail::scale_gradients(parameters, 1 / scale_);
-  // The norm spans all shards, so every rank reaches the same verdict.
+  // One infinite or NaN element makes the norm so too. The norm covers the shards of all ranks, so
+  // every rank makes the same decision.
   unscaled_[&optimizer].overflowed = ~isfinite(grad_norm(parameters));
 }
 
@@ -66,7 +67,8 @@ void GradScaler::update() {
   const Tensor grows = good_steps >= options_.growth_interval;
   const Tensor next = where(overflowed, scale * options_.backoff_factor,
                             where(grows, scale * options_.growth_factor, scale));
-  // Below float16's smallest normal number gradients vanish, and at last 1 / scale overflows.
+  // The scale stays between two limits. Below 2^-14, float16's smallest normal number, gradients
+  // would vanish, and eventually 1 / scale would overflow. Near 2^127, float32's range ends.
   scale_ = where((overflowed & (next < 0x1p-14)) | (next >= 0x1p127), scale, next);
   good_steps_ = where(grows, 0, good_steps);
 }

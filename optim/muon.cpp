@@ -89,7 +89,7 @@ void Muon::update_matrices(const ParamGroup& group, const MuonOptions& fixed) {
   const std::map<std::string, double>& settings = group.settings;
   const double lr = settings.at("lr");
   const double momentum = settings.at("momentum");
-  // A rank whose part has no gradient, while another's has, counts that as zeros.
+  // If another rank's part of a matrix has a gradient and this rank's has none, it counts as zeros.
   const auto blend = [&](const Tensor& average, const Tensor& parameter) {
     const Tensor grad = gradient_of(parameter);
     return grad.defined() ? average.mul_(momentum).add_(grad, 1 - momentum)

@@ -21,7 +21,7 @@ struct DownloadInProgress {
 }  // namespace
 
 bool Offload::Stamp::fits(const Array& array, std::uint64_t its_version) const {
-  // A write through a pointer moves no version.
+  // A write through a raw pointer does not change the version, so exposed memory never fits.
   return storage.lock().get() == &array.storage() && version == its_version &&
          !array.storage().exposed();
 }
@@ -90,7 +90,7 @@ void Offload::start_download(const Tensor& parameter) {
       grad.shape() != copies.grad.shape() || grad.dtype() != copies.grad.dtype())
     return;
   const auto in_progress = std::make_shared<DownloadInProgress>(grad, copies.downloads);
-  autograd::on_backward_end([in_progress] {});  // the pass lets go of it, even if it throws
+  autograd::on_backward_end([in_progress] {});  // holds it until backward ends or throws
   copies.wait = copies.downloads->start(grad.bytes(), copies.grad.bytes().data());
   copies.grad_stamp = {grad.weak_storage(), grad.storage().version()};
   copies.factors.clear();

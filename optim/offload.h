@@ -13,12 +13,13 @@ namespace shardgrad::detail {
 
 /// The host's copies of the values and gradients of an optimizer's parameters that are on a card.
 ///
-/// A gradient starts for the host as soon as backward has finished it. Clipping and loss scaling
+/// A gradient's download starts as soon as backward has finished it. Clipping and loss scaling
 /// come later, so their factors are noted, and applied to the copy too. Any other write to a
 /// gradient or a value shows in its version, and then it is simply fetched again.
 class Offload : public std::enable_shared_from_this<Offload> {
  public:
-  /// `calls`, which may be null, tell a backward that only accumulates from the step's last.
+  /// `calls` tell a backward that only accumulates from the last backward of a step. They may be
+  /// null.
   explicit Offload(std::shared_ptr<const nn::CallSettings> calls) : calls_(std::move(calls)) {}
   Offload(const Offload&) = delete;
   Offload& operator=(const Offload&) = delete;
@@ -29,9 +30,9 @@ class Offload : public std::enable_shared_from_this<Offload> {
   void add(const std::vector<Tensor>& parameters);
   bool has(const Tensor& parameter) const;
 
-  /// During backward: the gradient is finished, at least for this pass.
+  /// Called during backward, when this pass has finished the parameter's gradient.
   void start_download(const Tensor& parameter);
-  /// The gradient is about to be multiplied by `factor`.
+  /// Called just before the gradient on the card is multiplied by `factor`.
   void note_scaling(const Tensor& parameter, const Tensor& factor);
 
   Tensor gradient(const Tensor& parameter);
@@ -40,7 +41,7 @@ class Offload : public std::enable_shared_from_this<Offload> {
   void store(const Tensor& parameter, const Tensor& updated);
 
  private:
-  /// Which state of which memory on the card a copy has.
+  /// The storage on the card that a copy was taken from, and its version at that time.
   struct Stamp {
     std::weak_ptr<Storage> storage;
     std::uint64_t version = 0;
@@ -62,7 +63,8 @@ class Offload : public std::enable_shared_from_this<Offload> {
 
   Copies& copies_of(const Tensor& parameter);
   static bool has_current_gradient(const Copies& copies);
-  /// The parameters of an FSDP unit share one version, so `store`'s own writes are left out of it.
+  /// The version of the parameter's storage, not counting the writes of `store`. The parameters of
+  /// an FSDP unit share one storage, so storing one would make the others' copies look stale.
   std::uint64_t version_of_value(const Tensor& parameter);
 
   std::shared_ptr<const nn::CallSettings> calls_;

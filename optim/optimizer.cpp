@@ -148,7 +148,8 @@ Tensor Optimizer::begin_update(const Tensor& parameter) {
   const Tensor local = is_on_host(parameter) ? offload_->value(parameter) : parameter.local();
   if (!needs_master(parameter)) return local.contiguous();
   Tensor& master = masters_[identity(parameter)];
-  // Where the copy no longer rounds to the parameter, someone else has written to that.
+  // If an element of the float32 copy no longer rounds to the parameter's, other code has written
+  // to the parameter, and the parameter's value wins.
   master = master.defined() ? where(master.to(local.dtype()) == local, master, local)
                             : local.to(float32);
   sharding::count_as(master, MemoryKind::optimizer);

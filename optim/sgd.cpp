@@ -48,7 +48,7 @@ void SGD::update(const Tensor& skip) {
         if (skip.defined() && !state.skipped.defined())
           state.skipped = zeros_like(skipping).to(int64);
         const Tensor& velocity = state.slots[0];
-        // The first step that counts is not dampened.
+        // As in PyTorch, the first step that is not skipped is not dampened.
         Tensor push = direction;
         if (const double dampening = settings.at("dampening"); dampening != 0 && state.step > 0) {
           push = direction * (1 - dampening);

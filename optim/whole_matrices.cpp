@@ -20,7 +20,7 @@ namespace {
 constexpr std::int64_t elements_per_round = std::int64_t{1} << 22;
 constexpr const char* matrix_parts = "parts of the optimizer's matrices";
 
-/// One matrix on its way.
+/// One matrix on its way to its owner or back.
 struct Transit {
   Tensor parameter;
   std::int64_t owner;  // its coordinates are the digits of this number, the first axis's lowest
@@ -36,7 +36,8 @@ struct Axis {
 };
 using Grid = std::vector<Axis>;
 
-/// Copies come first, so that only one of them is gathered.
+/// The axes of the ranks that hold a parameter. Axes of copies come first, so that only one copy's
+/// parts are gathered.
 Grid grid_of(const Tensor& parameter) {
   Grid grid;
   if (is_elsewhere(parameter)) return grid;
@@ -78,8 +79,9 @@ std::vector<std::vector<Tensor>> swap_pieces(ShardGroup& group,
   return from_rank;
 }
 
-/// The pieces of a matrix lie side by side in this many rows. A shard is a stretch of elements, and
-/// so are the rows that tensor parallelism gives a rank, but its columns are not.
+/// How many rows the ranks' pieces have when they are joined side by side. A shard, or a block of
+/// rows from tensor parallelism, is one run of elements and counts as one row. A block of columns
+/// has all the matrix's rows.
 std::int64_t rows_of_pieces(const Tensor& parameter, const Axis& axis) {
   const bool by_columns =
       split::is_along(parameter, 1) && split::of(parameter)->group == axis.group;
@@ -105,7 +107,7 @@ std::vector<std::vector<std::int64_t>> join_pieces(const Axis& axis,
   return widths;
 }
 
-/// The inverse, which gives every matrix this rank's piece.
+/// Undoes `join_pieces`: every matrix gets this rank's piece of its result.
 void return_pieces(const Axis& axis, std::vector<Transit>& matrices,
                    const std::vector<Transit>& own,
                    const std::vector<std::vector<std::int64_t>>& widths, const Tensor& none) {
@@ -205,7 +207,8 @@ std::vector<bool> set_anywhere(const Grid& grid, const std::vector<bool>& flags)
   return (votes > 0).to_vector<bool>();
 }
 
-/// Copies have equal gradients unless the program has kept them apart, as under `no_sync`.
+/// Whether the ranks that hold copies have equal gradients. They do unless the program has kept the
+/// gradients apart, as under `no_sync`.
 bool copies_agree(const Grid& grid, const std::vector<Tensor>& parameters,
                   const std::vector<bool>& active, const MatrixUpdate& update) {
   std::vector<Tensor> checksums;
@@ -249,7 +252,8 @@ void transform_on_grid(const Grid& grid, const std::vector<Tensor>& parameters,
 }  // namespace
 
 void transform_whole_matrices(const std::vector<Tensor>& parameters, const MatrixUpdate& update) {
-  // Those that can share a message, in order of appearance, which is the same on all their ranks.
+  // Group the parameters that can travel in one message. The groups are in order of appearance,
+  // which is the same on all their ranks.
   using Kind = std::tuple<Grid, DType, Device>;
   std::vector<std::pair<Kind, std::vector<Tensor>>> kinds;
   for (const Tensor& parameter : parameters) {

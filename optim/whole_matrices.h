@@ -13,15 +13,16 @@ struct MatrixUpdate {
   std::function<void(const Tensor& parameter)> prepare;
   /// This rank's part of the matrix. It may be asked for more than once.
   std::function<Tensor(const Tensor& parameter)> part;
-  /// Keeps the shape and the dtype. It must treat all rows alike, and all columns, since tensor
-  /// parallelism may hand them over in another order.
+  /// Computes the result for a whole matrix, in its shape and dtype. It must treat all rows alike,
+  /// and all columns, since tensor parallelism may hand them over in another order.
   std::function<Tensor(const Tensor& whole)> transform;
   /// Gets this rank's part of the result.
   std::function<void(const Tensor& parameter, const Tensor& result)> finish;
 };
 
 /// A collective that updates the parameters that have a gradient on any rank with a part of them.
-/// Each matrix is transformed on one of the ranks that hold it, while the others work on others.
+/// Each matrix is transformed on one of the ranks that hold it, while the other ranks transform
+/// other matrices.
 void transform_whole_matrices(const std::vector<Tensor>& parameters, const MatrixUpdate& update);
 
 }  // namespace shardgrad::detail

@@ -10,8 +10,8 @@
 
 namespace shardgrad::detail {
 
-/// Copies from a card into a buffer of pinned memory, on a stream of their own. The card goes on
-/// computing meanwhile, which it could not if the memory were ordinary.
+/// Copies data from a card into a buffer of pinned host memory, on a separate stream. The card goes
+/// on computing meanwhile, which it could not during a copy into ordinary memory.
 class Downloads {
  public:
   static std::shared_ptr<Downloads> open(Device device, std::int64_t bytes);
@@ -22,9 +22,9 @@ class Downloads {
   virtual ~Downloads() = default;
 
   virtual std::byte* buffer() const = 0;
-  /// The copy follows what the card has been given so far. The result makes the host wait for it.
+  /// Queues a copy behind the card's work so far. Calling the returned function waits for the copy.
   virtual std::function<void()> start(std::span<const std::byte> source, std::byte* target) = 0;
-  /// The card's later work waits for the copies so far, and may then reuse their sources.
+  /// Makes the card's later work wait for the copies so far, so that it may reuse their sources.
   virtual void hold_back_card() noexcept = 0;
 };
 

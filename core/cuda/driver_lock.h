@@ -7,9 +7,10 @@
 
 namespace shardgrad::detail {
 
-/// Keeps two things apart in a process whose ranks are threads. Some CUDA calls, such as allocating
-/// pinned memory, wait for running kernels and meanwhile block the launches of other threads. And
-/// an NCCL kernel runs until its peers have launched theirs. Together that is a deadlock.
+/// Prevents a deadlock in a process whose ranks are threads. Some CUDA calls, such as allocating
+/// pinned memory, wait for running kernels and meanwhile block the launches of other threads. But
+/// an NCCL kernel runs until its peers have launched theirs. So such a call must never overlap with
+/// NCCL's launches.
 ///
 /// Any number of threads can hold the lock for one purpose, but never for both at once.
 class [[nodiscard]] DriverLock {

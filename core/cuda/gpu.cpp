@@ -81,8 +81,9 @@ class Card final : public Gpu {
 
   void make_current() const { check_cuda(cudaSetDevice(index_), "cudaSetDevice"); }
 
-  /// A pool ignores peer access, so without this copies between cards would go through the host,
-  /// and NCCL could not write to a rank of the same process directly.
+  /// Lets `peer` access this card's memory pool, which CUDA's ordinary peer access does not cover.
+  /// Otherwise copies between cards would go through the host, and NCCL could not write directly to
+  /// a rank of the same process.
   void share_memory_with(const Card& peer) const {
     int possible = 0;
     check_cuda(cudaDeviceCanAccessPeer(&possible, peer.index_, index_), "cudaDeviceCanAccessPeer");
@@ -147,7 +148,8 @@ class Card final : public Gpu {
 
   void copy_to(Gpu& other, std::span<const std::byte> source, std::byte* target) override {
     const auto& peer = static_cast<const Card&>(other);
-    // The target exists only from its place in the peer's stream on.
+    // The target was allocated in the peer's stream, so the copy must wait until that stream has
+    // reached the allocation.
     peer.make_current();
     const CudaEvent target_ready(peer.stream_);
     make_current();
@@ -163,7 +165,7 @@ class Card final : public Gpu {
     const std::scoped_lock lock(mutex_);
     if (!failure_.empty()) throw Error(std::exchange(failure_, {}));
     if (fault_->raised == 0) return;
-    // Another thread's kernel may still be filling it in.
+    // A kernel that another thread queued may still be filling in the fault.
     check_cuda(cudaStreamSynchronize(stream_), "cudaStreamSynchronize");
     const IndexFault fault = std::exchange(*fault_, {});
     check(!fault.is_class, "{}: target {} is out of range for {} classes", fault.op, fault.value,

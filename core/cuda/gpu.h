@@ -43,19 +43,20 @@ class GpuMark {
   GpuMark& operator=(const GpuMark&) = delete;
   virtual ~GpuMark() = default;
 
-  /// Waits for both.
+  /// Waits until the card has reached both marks.
   virtual double seconds_since(const GpuMark& earlier) const = 0;
   /// An NVTX range, which Nsight shows, for as long as the result lives.
   virtual std::shared_ptr<void> open_range(const std::string& name) const = 0;
 };
 
 /// One card. Every thread computes on it through the same stream, so tensors can pass between
-/// threads, and memory can be reused as soon as it is freed. Whoever uses memory on another stream
-/// keeps it alive until this one has been made to wait.
+/// threads, and memory can be reused as soon as it is freed. Code that uses memory on another
+/// stream must keep that memory alive until it has made the card's own stream wait for that use.
 class Gpu {
  public:
   static int count();
-  /// Also makes it the calling thread's current device. Throws, with the reason, if there is none.
+  /// The card of `device`, which also becomes the calling thread's current CUDA device. Throws,
+  /// with the reason, if there is no such card.
   static Gpu& of(Device device);
 
   Gpu() = default;
@@ -65,12 +66,12 @@ class Gpu {
 
   virtual const GpuProperties& properties() const = 0;
   virtual CUstream_st* stream() const = 0;
-  /// With a null stream, in the card's own.
+  /// Marks the present point in `stream`, or in the card's own stream if that is null.
   virtual std::shared_ptr<const GpuMark> mark(CUstream_st* stream) = 0;
-  /// Kernels can write to it.
+  /// The record in which kernels report a bad index. Both the host and the card can access it.
   virtual IndexFault* index_fault() const = 0;
 
-  /// In stream order, from a pool that keeps what is freed. Null if the card is full.
+  /// Allocates in stream order, from a pool that keeps what is freed. Null if the card is full.
   virtual std::byte* allocate(std::int64_t bytes) = 0;
   virtual void deallocate(std::byte* start) noexcept = 0;
   virtual std::int64_t reserved_bytes() const = 0;
@@ -78,13 +79,13 @@ class Gpu {
 
   /// Returns without waiting for the card; `host` may be reused at once.
   virtual void upload(std::span<const std::byte> host, std::byte* device) = 0;
-  /// Synchronises.
+  /// Waits for the card's work and for the copy.
   virtual void download(const std::byte* device, std::span<std::byte> host) = 0;
-  /// In the order of both cards' streams.
+  /// The copy runs after the work that either card has queued so far, and before their later work.
   virtual void copy_to(Gpu& other, std::span<const std::byte> source, std::byte* target) = 0;
 
   virtual void synchronize() = 0;
-  /// From any thread: the next synchronisation throws `message`, as results are in doubt.
+  /// Makes the next synchronisation throw `message`. Any thread may call it.
   virtual void report_failure(const std::string& message) = 0;
 };
 

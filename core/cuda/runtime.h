@@ -24,7 +24,7 @@ class CudaEvent {
   }
   CudaEvent(const CudaEvent&) = delete;
   CudaEvent& operator=(const CudaEvent&) = delete;
-  /// Waits that were queued on it stay valid.
+  /// A stream that was told to wait for the event still does so after this.
   ~CudaEvent() { cudaEventDestroy(event_); }
 
   /// Later work on `stream` starts only after this point. The host does not wait.
@@ -32,7 +32,7 @@ class CudaEvent {
     check_cuda(cudaStreamWaitEvent(stream, event_, cudaEventWaitDefault), "cudaStreamWaitEvent");
   }
   void wait() const { check_cuda(cudaEventSynchronize(event_), "cudaEventSynchronize"); }
-  /// Both must have been made with timing, and reached.
+  /// Both events must have been made with timing enabled, and must have been reached.
   float milliseconds_since(const CudaEvent& earlier) const {
     float elapsed = 0;
     check_cuda(cudaEventElapsedTime(&elapsed, earlier.event_, event_), "cudaEventElapsedTime");

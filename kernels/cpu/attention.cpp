@@ -3,13 +3,16 @@
 #include "shardgrad/kernels/cpu/one_query_attention.h"
 #include "shardgrad/kernels/cpu/parallel.h"
 
-// Which thread computes which tiles of attention.
+// Divides attention among the CPU's threads. The algorithm itself is in attention_tiles.h, so read
+// that first. Here a task is one head of keys of one sample, with all the queries that use it.
+// attention_parts.h cuts a task into parts when there are too few tasks for the threads.
 namespace shardgrad::kernels::cpu {
 namespace {
 
 using attention::Tiles;
 
-/// Calls `body.template operator()<T, Pairs>()`.
+/// Calls `body.template operator()<T, Pairs>()`. T is the compute type, and `Pairs` says whether
+/// the products use the CPU's bfloat16 instructions.
 void with_products_for(const AttentionProblem& problem, const auto& body) {
   if (problem.query.dtype() == bfloat16 && has_bf16_instructions() &&
       (problem.key.size(3) | problem.value.size(3)) % 32 == 0)
@@ -17,8 +20,8 @@ void with_products_for(const AttentionProblem& problem, const auto& body) {
   with_real(problem.stats.dtype(), [&]<class T>() { body.template operator()<T, false>(); });
 }
 
-/// Calls `body(tiles, task, first part, end)`: once for each head of keys if that keeps the threads
-/// busy, and otherwise for each part of one.
+/// Calls `body(tiles, task, first, end)` in parallel, to compute parts [first, end) of a task. One
+/// call gets all of a task's parts if that keeps the threads busy, and otherwise a single part.
 template <class T, bool Pairs>
 void for_each_key_head(const AttentionProblem& problem, const AttentionParts& parts,
                        bool for_backward, const auto& body) {
@@ -34,7 +37,8 @@ void for_each_key_head(const AttentionProblem& problem, const AttentionParts& pa
                });
 }
 
-/// The parts' terms are added in their order, whether one thread or several made them.
+/// Every part of a task contributes to the gradients of the same keys and values. The contributions
+/// are added in the order of the parts, so the bits do not depend on the number of threads.
 template <class T, bool Pairs>
 void attend_backward(const AttentionBackward& kernel) {
   const AttentionProblem& problem = kernel.problem;
@@ -50,6 +54,7 @@ void attend_backward(const AttentionBackward& kernel) {
     Head(kernel.value_grad, task / key_heads, task % key_heads)
         .write(0, keys, total + keys * problem.key.size(3));
   };
+  // If one thread computes all parts of a task, it adds each part to the total as it goes.
   if (!parts.are_spread(available_threads())) {
     return for_each_key_head<T, Pairs>(
         problem, parts, true,
@@ -62,6 +67,7 @@ void attend_backward(const AttentionBackward& kernel) {
           write(task, total.get());
         });
   }
+  // Otherwise every part writes to its own memory, and a second loop adds the parts up.
   const Array all({parts.key_heads * parts.count * size}, dtype_of<T>, problem.key.device());
   const auto terms = [&](std::int64_t task, std::int64_t part) {
     return all.data<T>() + (task * parts.count + part) * size;

@@ -6,27 +6,29 @@
 
 namespace shardgrad::kernels::cpu {
 
-/// Where the samples have too few heads of keys for many threads, the queries of each such head are
-/// dealt out to several parts. That depends on the shapes alone, and so do the bits of the result.
+/// How the queries that use one head of keys are divided into parts, so that many threads have work
+/// even with few samples and heads. The division depends only on the shapes, not on the number of
+/// threads, so the bits of the result do not depend on the threads either.
 struct AttentionParts {
   static constexpr std::int64_t tile_queries = 32;
 
   AttentionParts(const Shape& query, const Shape& key) : key_heads(key[0] * key[1]) {
     constexpr std::int64_t wanted_tasks = 32;
-    constexpr std::int64_t least_tiles = 4;  // to pay for reading the keys
+    constexpr std::int64_t least_tiles = 4;  // in a part, to be worth reading all the keys for
     if (key_heads == 0) return;
     const std::int64_t tiles = query[1] / key[1] * ceil_div(query[2], tile_queries);
     count =
         std::max<std::int64_t>(std::min(ceil_div(wanted_tasks, key_heads), tiles / least_tiles), 1);
   }
 
-  /// Whether the parts of a head go to different threads, which then need memory for their terms.
+  /// Whether the parts of one head go to different threads. In backward, each part then needs its
+  /// own memory for the gradients of the keys and values.
   bool are_spread(std::int64_t threads) const {
     return count > 1 && key_heads % threads != 0 && key_heads < 4 * threads;
   }
 
-  std::int64_t key_heads;  // of all samples
-  std::int64_t count = 1;  // for each of those
+  std::int64_t key_heads;  // the heads of keys in all samples together
+  std::int64_t count = 1;  // the parts of each head of keys
 };
 
 }  // namespace shardgrad::kernels::cpu

@@ -9,9 +9,13 @@
 #include "shardgrad/kernels/cpu/random.h"
 #include "shardgrad/kernels/cpu/tile_product.h"
 
-// Attention by tiles, as in FlashAttention: forward keeps a running softmax, and backward
-// recomputes each tile of scores. A tile is stored as [keys, queries], so that each query is a
-// vector lane and the softmax needs no sums across lanes.
+// Attention by tiles, as in FlashAttention: the full matrix of scores is never stored. Forward
+// takes a tile of queries through the keys, one tile at a time, and keeps a running softmax.
+// Backward recomputes each tile of scores from two numbers per query that forward saved.
+//
+// Read `forward_tile` and then `backward_tile`, and at first skip whatever depends on `Pairs`. A
+// tile of scores is stored as [keys, queries], so that each query is one lane of a vector register
+// and the softmax needs no sums across lanes.
 namespace shardgrad::kernels::cpu::attention {
 
 inline constexpr std::int64_t lanes = AttentionParts::tile_queries;
@@ -20,7 +24,7 @@ inline constexpr std::int64_t tile_keys = 96;
 template <class T>
 using PerQuery = std::array<T, lanes>;
 
-/// Calls `body(element, query)` on a tile of `keys` rows.
+/// Calls `body(index in the tile, query)` for each score of a tile of `keys` rows.
 template <class T, class Body>
 void for_each_score(std::int64_t keys, const Body& body) {
   vectorised<T>([=](auto /*width*/) {
@@ -31,8 +35,8 @@ void for_each_score(std::int64_t keys, const Body& body) {
   });
 }
 
-/// One thread's buffers, and the steps that forward and backward share. With `Pairs` the products
-/// take bfloat16, to which the probabilities are rounded as they are on a GPU.
+/// One thread's buffers, and the steps of forward and backward. With `Pairs`, the products take
+/// pairs of bfloat16 (see pairs.h), so the probabilities are rounded to bfloat16, as on a GPU.
 template <class T, bool Pairs>
 class Tiles {
  public:
@@ -40,14 +44,15 @@ class Tiles {
     if (for_backward) allocate_for_backward();
   }
 
-  /// Reads the keys and values of one head of one sample, which is a task.
+  /// Begins a task, which is one head of keys of one sample, by reading its keys and values.
   void start(std::int64_t task) {
     batch_ = task / key_heads_;
     key_head_ = task % key_heads_;
     Head(problem_.key, batch_, key_head_).read(0, keys_, key_.get());
     Head(problem_.value, batch_, key_head_).read(0, keys_, value_.get());
     if constexpr (Pairs) {
-      // Forward projects with keys and mixes values. Backward projects with both, and mixes keys.
+      // `project` needs pairs of neighbouring features, and `mix_into_queries` pairs of rows.
+      // Forward projects the keys and mixes the values. Backward projects both, and mixes the keys.
       const bool for_backward = grad_ != nullptr;
       pair_rows((for_backward ? key_ : value_).get(), keys_, for_backward ? depth_ : width_,
                 mixed_.get());
@@ -60,7 +65,7 @@ class Tiles {
     for_each_query_tile(parts, part, [&] { forward_tile(); });
   }
 
-  /// `grads` gets this part's terms: those of all keys, and then those of all values.
+  /// Writes this part's contribution to `grads`: first the keys' gradients, then the values'.
   void backward(const AttentionBackward& kernel, const AttentionParts& parts, std::int64_t part,
                 T* grads) {
     key_grad_ = grads;
@@ -71,7 +76,8 @@ class Tiles {
   }
 
  private:
-  /// The parts take turns, so that each gets early and late queries and equal causal work.
+  /// Loads each tile of queries of one part, and calls `body()`. Tiles are dealt to the parts in
+  /// turn, because under a causal mask late queries see more keys and so take longer.
   void for_each_query_tile(const AttentionParts& parts, std::int64_t part, const auto& body) {
     const std::int64_t group = heads_ / key_heads_;
     const std::int64_t tiles = ceil_div(queries_, lanes);
@@ -79,14 +85,15 @@ class Tiles {
       head_ = key_head_ * group + tile / tiles;
       first_query_ = tile % tiles * lanes;
       rows_ = std::min(lanes, queries_ - first_query_);
-      // Scaling a query before it is paired would round it.
+      // With `Pairs` the scores are scaled instead: a scaled query would be rounded to bfloat16.
       read_queries(problem_.query, static_cast<T>(Pairs ? 1 : problem_.scale), query_.get(),
                    query_by_lane_.get());
       body();
     }
   }
 
-  /// Calls `body(first key, keys)` with the masked scores of each tile that is not wholly masked.
+  /// For each tile of keys that the causal mask does not hide completely, puts the masked scores in
+  /// `scores_` and calls `body(first key, number of keys)`.
   void for_each_key_tile(const auto& body) {
     const std::int64_t visible = problem_.causal ? std::min(keys_, first_query_ + rows_) : keys_;
     for (std::int64_t first = 0; first < visible; first += tile_keys) {
@@ -99,11 +106,14 @@ class Tiles {
     }
   }
 
+  /// The online softmax. For each query, `peak` is the highest score so far, `sum` is the sum of
+  /// exp(score - peak), and `out_` is the sum of the values weighted by those exponentials. When
+  /// the peak rises, both sums are multiplied by `decay`, which is exp(old peak - new peak).
   void forward_tile() {
     PerQuery<T> peaks;
     PerQuery<T> sums{};
-    peaks.fill(
-        std::numeric_limits<T>::lowest());  // finite, so that a masked row gives 0 and not NaN
+    // The peaks start finite, so that a query whose keys are all masked gives 0 and not NaN.
+    peaks.fill(std::numeric_limits<T>::lowest());
     T* peak = peaks.data();
     T* sum = sums.data();
     T* scores = scores_.get();
@@ -122,6 +132,7 @@ class Tiles {
       apply_dropout(scores, count);
       mix_into_queries(scores, (Pairs ? mixed_ : value_).get(), first, count, width_, out_.get());
     });
+    // Divide by the sum at last, and save the peak and 1 / sum for backward.
     T* stats = stats_of_tile();
     for (std::int64_t q = 0; q < rows_; ++q) {
       sum[q] = sum[q] == 0 ? 0 : 1 / sum[q];
@@ -132,12 +143,15 @@ class Tiles {
     Head(problem_.out, batch_, head_).write(first_query_, rows_, out_.get());
   }
 
+  /// Recomputes each probability p as exp(score - peak) / sum. The gradient of p is grad · value,
+  /// and the gradient of its score is p times (that gradient - the query's `mean_grad`).
   void backward_tile(const AttentionBackward& kernel) {
     read_queries(kernel.grad, 1, grad_.get(), grad_by_lane_.get());
     Head(problem_.out, batch_, head_).read(first_query_, rows_, out_.get());
     PerQuery<T> peaks{};
     PerQuery<T> inverse_sums{};
-    PerQuery<T> mean_grads{};  // of the probabilities, weighted by them: grad · out
+    // For each query, the sum over the keys of p times the gradient of p. It equals grad · out.
+    PerQuery<T> mean_grads{};
     for (std::int64_t q = 0; q < rows_; ++q) {
       const T* grad = grad_.get() + q * width_;
       const T* out = out_.get() + q * width_;
@@ -171,9 +185,10 @@ class Tiles {
     Head(kernel.query_grad, batch_, head_).write(first_query_, rows_, query_grad_.get());
   }
 
-  /// How many Ts a product's depth of `n` takes.
+  /// How many Ts hold `n` elements along the dimension that a product sums over.
   static std::int64_t steps(std::int64_t n) { return Pairs ? (n + 1) / 2 : n; }
-  // A matrix as a product takes it whose depth runs down its rows, or along them.
+  // With `Pairs`, these two pack a matrix for a product that sums over its rows, or over its
+  // columns. Without `Pairs` they return the matrix as it is.
   static const T* by_rows(const T* x, std::int64_t rows, std::int64_t n, T* buffer) {
     if constexpr (Pairs) pair_rows(x, rows, n, buffer);
     return Pairs ? buffer : x;
@@ -183,7 +198,11 @@ class Tiles {
     return Pairs ? buffer : x;
   }
 
-  // The three products: tile = by_key by_lane; by_query += tileᵀ by_key; by_key += tile by_query.
+  // The three products. `by_key` has a row for each key, `by_query` has a row for each query, and
+  // `by_lane` is a transposed `by_query`.
+  //     project:          tile = by_key by_lane
+  //     mix_into_queries: by_query += tileᵀ by_key
+  //     mix_into_keys:    by_key += tile by_query
   using Product = TileProduct<T, Pairs>;
   static void project(const T* by_key, std::int64_t first, std::int64_t keys, std::int64_t n,
                       const T* by_lane, T* tile) {
@@ -211,7 +230,8 @@ class Tiles {
         .run();
   }
 
-  /// Reads this tile's rows times `factor`, both as they are and transposed. Spare lanes are 0.
+  /// Reads this tile's rows of `array`, times `factor`, into `by_query`, and their transpose into
+  /// `by_lane`. If the tile has fewer queries than lanes, the rest is zeros.
   void read_queries(const Array& array, T factor, T* by_query, T* by_lane) const {
     const std::int64_t n = array.size(3);
     Head(array, batch_, head_).read(first_query_, rows_, by_query);
@@ -285,8 +305,8 @@ class Tiles {
   std::int64_t key_heads_ = problem_.key.size(1);
   std::int64_t queries_ = problem_.query.size(2);
   std::int64_t keys_ = problem_.key.size(2);
-  std::int64_t depth_ = problem_.key.size(3);
-  std::int64_t width_ = problem_.value.size(3);
+  std::int64_t depth_ = problem_.key.size(3);    // the features of a query or a key
+  std::int64_t width_ = problem_.value.size(3);  // the features of a value
 
   // The tile of queries at hand.
   std::int64_t batch_ = 0;

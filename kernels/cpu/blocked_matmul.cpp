@@ -7,8 +7,9 @@
 #include "shardgrad/kernels/cpu/pairs.h"
 #include "shardgrad/kernels/cpu/parallel.h"
 
-// Goto's scheme. For one tile of the result, a block of b is packed into panels and stays in the
-// second-level cache, while six rows of a at a time stay in the first and meet every panel.
+// A matrix product blocked for the caches, after Goto. For one tile of the result, a block of b is
+// packed into panels and stays in the second-level cache. Six rows of a at a time stay in the
+// first-level cache, and are multiplied by every panel.
 namespace shardgrad::kernels::cpu {
 namespace {
 
@@ -56,7 +57,8 @@ class Product {
     Tile tile{first_column, columns, detail::round_up(columns, 16)};
     if (kernel_.bias.defined())
       copy_in(Strand(kernel_.bias) + first_column, columns, space.bias.get());
-    // Equal blocks, so that the last is not a sliver. Narrow panels go with smaller caches.
+    // The depth is cut into equal blocks, so that the last is not tiny. CPUs that use narrow panels
+    // have smaller caches, and get shorter blocks.
     const std::int64_t steps = ceil_div(kernel_.a.size(1), Operand::per_step);
     const std::int64_t block_steps =
         ceil_div(steps, ceil_div(steps, Panel == column_unit ? most_steps : 256));
@@ -119,7 +121,8 @@ class Product {
   void multiply(const Block& block, const Tile& tile, T* sums, Workspace<T>& space,
                 Prefetcher next) const {
     const bool packed = !a_.runs_along_depth();
-    // Pairing elements is quicker in whole vectors, and copying them needs none.
+    // Pairing elements is quicker on panels that fill whole vectors. Plain copies need no such
+    // width.
     constexpr int a_panel = Pairs ? block_rows : patch_rows;
     if (packed) a_.template pack<a_panel>(block, space.lines.get());
     const typename Operand::Lines a = packed

@@ -30,12 +30,13 @@ struct Head {
     for (std::int64_t i = 0; i < count; ++i)
       copy_out(from + i * width, width, row(first + i), false);
   }
-  /// A head's rows are short and far apart, so one tight loop, whose cache misses overlap, pays.
+  /// A head's rows are short and far apart. One tight loop over all of them lets their cache misses
+  /// overlap.
   template <class T>
   void copy_rows(const auto* from, std::int64_t from_stride, auto* to, std::int64_t to_stride,
                  std::int64_t count) const {
     vectorised<T>([=, n = width](auto /*width*/) {
-      constexpr std::int64_t run = 32;  // a length that is known spares each row a loop's set-up
+      constexpr std::int64_t run = 32;  // a constant length needs no loop set-up for each row
       for (std::int64_t i = 0; i < count; ++i) {
         const auto* source = from + i * from_stride;
         auto* target = to + i * to_stride;

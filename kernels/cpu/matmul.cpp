@@ -19,8 +19,8 @@ std::string_view asked_for() {
   return asked;
 }
 
-/// The choice goes by shape and processor, and never by timing, which would change the bits between
-/// runs. oneDNN's kernels for one shape win where that is small, and on Intel's processors.
+/// Chooses between oneDNN and the library's own product by shape and processor. Choosing by timing
+/// would change the bits between runs. oneDNN wins on small shapes, and on Intel's processors.
 bool suits_onednn(const Array& a, const Array& b) {
   static const std::string asked(asked_for());
   if (!onednn_multiplies(a.dtype()) || (a.dim() == 3 && a.dtype() != float32)) return false;
@@ -46,7 +46,7 @@ void multiply_with_onednn(const Matmul& kernel) {
   activate(kernel);
 }
 
-/// A gradient's sink has its tensor's shape, which may be another than the product's.
+/// Views `out` in the product's shape. A gradient's sink has its tensor's shape, which may differ.
 Array as_matrices(const Array& out, const Array& a, const Array& b) {
   Shape shape = a.shape();
   shape[-1] = b.size(-1);

@@ -8,7 +8,7 @@
 #include "shardgrad/kernels/cpu/simd.h"
 
 // Generating a token has one query. A tile of queries would be nearly empty, and copying the keys
-// would cost as much as using them, so here they are read where they lie.
+// would cost as much as using them, so this kernel reads the keys in place.
 namespace shardgrad::kernels::cpu {
 namespace {
 

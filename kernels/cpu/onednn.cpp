@@ -120,13 +120,13 @@ struct ConvolutionPlan {
     int id;
     dnnl::memory plain;
     dnnl::memory chosen;    // the same as `plain` if that was oneDNN's choice
-    dnnl::reorder reorder;  // and then empty
+    dnnl::reorder reorder;  // empty if the two are the same
   };
   dnnl::primitive primitive;
   std::vector<Argument> arguments;  // x, the weight, the output and perhaps the bias
 };
 
-/// The place among those arguments of the one that a pass writes.
+/// The index, in a plan's `arguments`, of the array that a pass writes.
 std::size_t written_by(ConvolutionPass pass) {
   if (pass == ConvolutionPass::out) return 2;
   return pass == ConvolutionPass::x_grad ? 0 : 1;

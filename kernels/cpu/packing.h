@@ -75,7 +75,7 @@ class Side {
     return {start, count, block.lines * bytes, depth_stride_ * bytes, calls};
   }
 
-  /// If it `runs_along_depth`: the lines where they lie, or else converted into `buffer`.
+  /// For a side that `runs_along_depth`: the block's lines in place, or converted into `buffer`.
   Lines read(const Block& block, T* buffer) const {
     const Stored* from = data_ + block.first_line * line_stride_ + block.first_step * per_step;
     const std::int64_t count =
@@ -99,7 +99,7 @@ class Side {
     return {buffer, block.steps};
   }
 
-  /// Otherwise: copies them into panels [steps, Width].
+  /// For any other side: copies the block's lines into panels [steps, Width].
   template <int Width>
   void pack(const Block& block, T* panels) const {
     vectorised<T>([=, *this](auto /*width*/) {

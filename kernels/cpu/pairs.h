@@ -10,7 +10,8 @@ namespace shardgrad::kernels::cpu {
 
 bool has_bf16_instructions();
 
-// Both round floats to bfloat16, need those instructions, and take multiples of 16 pairs in a row.
+// Both functions below round floats to bfloat16, and need those instructions. They work on 16 pairs
+// at a time, so a row must have a multiple of 16.
 
 /// Pair i has elements 2i and 2i + 1.
 void pair_neighbours(const float* from, std::int64_t pairs, void* to);

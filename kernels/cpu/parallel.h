@@ -9,7 +9,7 @@ namespace shardgrad::kernels::cpu {
 /// Waking the other threads costs about as much as this many simple operations on elements.
 inline constexpr std::int64_t parallel_threshold = 16384;
 
-/// 1 inside a parallel loop.
+/// How many threads a loop may use. It is 1 inside another parallel loop.
 int available_threads();
 
 /// Calls `body` on each of [0, count). A thread starts with an equal share of neighbouring tasks,

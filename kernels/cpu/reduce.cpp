@@ -131,7 +131,7 @@ void run(const SumOfSquares& kernel) {
         };
         with_real(kernel.arrays[item].dtype(), add_up);
         if (std::isinf(partial[number]))
-          with_real(float64, add_up);  // only the squares may be too large
+          with_real(float64, add_up);  // the squares may overflow a float and still fit a double
       });
   *kernel.total.data<double>() += std::accumulate(partial.begin(), partial.end(), 0.0);
 }

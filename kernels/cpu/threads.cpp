@@ -59,7 +59,7 @@ void for_each_task(std::int64_t count, const std::function<void(std::int64_t)>& 
       const std::int64_t share = (omp_get_thread_num() + turn) % shares;
       std::atomic<std::int64_t>& next = left[share].next;
       const std::int64_t end = count * (share + 1) / shares;
-      if (next >= end) continue;  // reading is cheaper than counting on another thread's line
+      if (next >= end) continue;  // a read is cheaper than a write to a shared cache line
       for (std::int64_t task = next++; task < end; task = next++) body(task);
     }
   } catch (...) {

@@ -44,7 +44,8 @@ struct TileProduct {
   std::int64_t c_stride = columns;
   std::int64_t addend_stride = columns;
 
-  /// Six rows of two vectors leave four of AVX2's 16 registers for a and b; AVX-512 takes four.
+  /// A patch of six rows by two vectors takes 12 of AVX2's 16 registers, and leaves four for a and
+  /// b. AVX-512 has 32 registers, so its patches are four vectors wide.
   static constexpr std::int64_t patch_rows = 6;
 
   void run() const {
@@ -119,7 +120,8 @@ struct TileProduct {
   }
 };
 
-/// In registers: interleaving each row with the one half a square below, log2(lanes) times.
+/// Transposes a square in registers, by interleaving each row with the row half a square below it,
+/// log2(lanes) times.
 template <class T, int... Lane>
 SHARDGRAD_INLINE void transpose_square(const T* from, std::int64_t from_stride, T* to,
                                        std::int64_t to_stride,

@@ -75,7 +75,8 @@ void* address(const Array& x) { return x.defined() ? x.bytes().data() : nullptr;
 
 /// The largest power of two, up to the 256 that the heuristic would assume, that divides `bytes`.
 std::uint32_t alignment_of(std::uintptr_t bytes) {
-  // The algorithm depends on it, and a strategy's flat buffers align a matrix to less than that.
+  // The choice of algorithm depends on the alignment, and a matrix in a strategy's flat buffer is
+  // aligned to less than 256 bytes. So an exact run claims no more than 16 for any matrix.
   const std::uintptr_t most = same_bits_asked() ? 16 : 256;
   return std::uint32_t{1} << std::countr_zero(bytes | most);
 }

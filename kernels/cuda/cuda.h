@@ -3,7 +3,7 @@
 #include "shardgrad/core/cuda/gpu.h"
 #include "shardgrad/kernels/kernels.h"
 
-// Each queues its work on the card's stream and returns. The card is the current device.
+// Each `run` queues its work on the card's stream and returns. The card must be the current device.
 namespace shardgrad::kernels::cuda {
 
 using detail::Gpu;

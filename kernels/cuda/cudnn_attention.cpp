@@ -11,8 +11,8 @@ namespace shardgrad::kernels::cuda {
 namespace {
 
 constexpr std::size_t attention_plans_kept = 64;
-/// The deterministic backward passes the gradient of all scores through its workspace. This admits
-/// GPT-2 with 64 sequences of 1,024 positions; beyond it, memory matters more.
+/// The deterministic backward keeps the gradient of all scores in its workspace. This limit admits
+/// GPT-2 with 64 sequences of 1,024 positions; beyond it, saving memory matters more.
 constexpr std::int64_t largest_deterministic_workspace = std::int64_t{2} << 30;
 
 /// A dimension of size 1 can have any stride, so it gets one that cuDNN accepts.
@@ -91,7 +91,7 @@ class Arguments {
   std::vector<std::pair<Array, Array>> late_copies_;
 };
 
-/// Null if there is none.
+/// Null if the workspace would be too large, or cuDNN has no such kernel.
 std::unique_ptr<CudnnGraph> deterministic_backward(const CudnnTarget& target,
                                                    const AttentionLayout& layout) {
   const Shape& query = layout.query.shape;
@@ -121,7 +121,8 @@ AttentionPlan make_plan(const CudnnTarget& target, const AttentionLayout& layout
                        deterministic_backward(target, layout)};
     plan.repeats = plan.backward != nullptr;
     if (!plan.repeats) plan.backward = CudnnGraph::make(target, layout, AttentionPass::backward);
-    // This shows that cuDNN can compile here. Backward waits for its first use: inference has none.
+    // Compiling forward now shows that cuDNN works here. Backward is compiled on its first use,
+    // which inference never reaches.
     plan.forward->compile();
     return plan;
   } catch (const Error& error) {

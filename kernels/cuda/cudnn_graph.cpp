@@ -230,7 +230,8 @@ class FrontEndGraph final : public CudnnGraph {
 
 CudnnTarget open_cudnn(detail::Gpu& gpu) {
   check_driver_knows(gpu);
-  // For older ones, the front end's backward loads a second CUDA runtime, which can fail mid-step.
+  // With an older cuDNN, the front end's backward loads a second CUDA runtime, which can fail in
+  // the middle of a step.
   detail::check(api().cudnnGetVersion() > 91500, "cuDNN: 9.15.1 or later is needed, found {}",
                 api().cudnnGetVersion());
   cudnnHandle_t handle = nullptr;
@@ -241,7 +242,7 @@ CudnnTarget open_cudnn(detail::Gpu& gpu) {
 
 std::unique_ptr<CudnnGraph> CudnnGraph::make(const CudnnTarget& target,
                                              const AttentionLayout& layout, AttentionPass pass) {
-  api();  // the front end remembers a function that it did not find
+  api();  // load cuDNN first: the front end never retries a failed look-up
   return std::make_unique<FrontEndGraph>(
       target, layout.dtype, pass == AttentionPass::forward, Engines{},
       [&](fe::graph::Graph& graph) { add_attention(graph, layout, pass); });

@@ -16,7 +16,7 @@ struct cudnnContext;  // NOLINT(readability-identifier-naming)
 // compile and optional. Whatever cannot be done throws an Error that says why.
 namespace shardgrad::kernels::cuda {
 
-/// Of a tensor [batch, heads, positions, features].
+/// The shape and strides of a tensor [batch, heads, positions, features].
 struct HeadsLayout {
   /// As [batch, positions, heads, features] in memory.
   static HeadsLayout by_position(const Shape& shape) {

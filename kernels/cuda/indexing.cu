@@ -33,7 +33,8 @@ struct Index {
     return places[at.outer * strides.outer + at.j * strides.j + at.inner * strides.inner];
   }
 
-  // A list is the places along j. Expanded dimensions share theirs.
+  // A list is the index's entries along j, for one outer and one inner position. Along an expanded
+  // dimension, all positions share one list.
   SHARDGRAD_INLINE std::int64_t lists_across() const { return by_rows() ? 1 : sizes.inner; }
   std::int64_t lists() const { return (strides.outer == 0 ? 1 : sizes.outer) * lists_across(); }
   SHARDGRAD_INLINE std::int64_t list_of(Position at) const {
@@ -64,8 +65,8 @@ __global__ void __launch_bounds__(block_size)
   });
 }
 
-/// Sorting has brought together the terms of each place. The thread at the first adds them all, in
-/// their order, so no atomics are needed. The inner size of `index` counts packs.
+/// Sorting has brought together the terms that go to the same place. The thread of the first such
+/// term adds them all, in order, so no atomics are needed. The inner size of `index` counts packs.
 template <class T, int Width>
 __global__ void __launch_bounds__(block_size)
     add_runs(const Elements source, const Index index, const Ranked* sorted, const IndexCheck check,

@@ -7,7 +7,8 @@
 
 #include "shardgrad/core/cuda/runtime.h"
 
-// The two seams through which the simulator in tests/ runs these sources on a CPU.
+// Kernels get dynamic shared memory and are launched only through these two functions, which lets
+// the simulator in tests/ run the same sources on a CPU.
 
 namespace shardgrad::cuda {
 

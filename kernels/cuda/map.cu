@@ -4,7 +4,8 @@
 
 #include "shardgrad/kernels/cuda/threads.cuh"
 
-// One kernel for each compute type serves every function: all threads take the same branch to it.
+// One kernel for each compute type serves every elementwise function. It picks the function at run
+// time, which is cheap because all threads take the same branch.
 namespace shardgrad::kernels::cuda {
 namespace {
 
@@ -85,7 +86,8 @@ bool has_wide_packs(const Layout& layout) {
   return true;
 }
 
-/// Long routines are bound by arithmetic, and eight copies would cost all functions registers.
+/// Only brief functions work on wide packs. A long one is limited by arithmetic, not memory, and
+/// eight unrolled copies of it would raise the register count of the kernel that all share.
 template <class F>
 constexpr bool is_brief = !std::derived_from<F, functor::Long>;
 
@@ -191,7 +193,8 @@ void run(Gpu& gpu, const Map& kernel) {
     widest = std::max(widest, input.array != nullptr ? input.array->dtype() : input.scalar.dtype());
 
   const Layout layout = layout_of(kernel);
-  // A tail takes a second launch, which a single block's work does not repay.
+  // Elements left over after the last wide pack take a second launch, which is not worth it for an
+  // array that one block can handle.
   const bool is_wide = has_wide_packs(layout) && (count % wide == 0 || count > block_size) &&
                        std::visit([]<class F>(F) { return is_brief<F>; }, kernel.function);
   with_packs(widest, is_wide, [&]<class T, int Width>() {

@@ -9,9 +9,9 @@
 namespace shardgrad::kernels::cuda {
 namespace {
 
-/// With a side shorter than this, copying an operand costs about what a slow kernel loses.
+/// With a side shorter than this, padding an operand costs about as much time as it saves.
 constexpr std::int64_t least_padded_side = 256;
-/// A batch becomes a dimension of the grid.
+/// The batch becomes a dimension of cuBLASLt's grid, which CUDA limits to this size.
 constexpr std::int64_t largest_batch = 65535;
 
 bool on_tensor_cores(DType dtype) {
@@ -149,7 +149,8 @@ bool fuse(Gpu& gpu, const Array& a, const Array& b, const Matmul& kernel) {
 }  // namespace
 
 void run(Gpu& gpu, const Matmul& kernel) {
-  // Such a card can still store and convert bfloat16, as loading a model's weights needs.
+  // Only products refuse bfloat16 on an older card. It can still store and convert the type, as
+  // loading a model's weights needs.
   const detail::GpuProperties& card = gpu.properties();
   detail::check(kernel.a.dtype() != bfloat16 || card.compute_capability >= 80,
                 "matmul: {} has compute capability {}.{}, and bfloat16 needs 8.0; use float16 "

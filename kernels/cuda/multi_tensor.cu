@@ -4,8 +4,8 @@
 #include "shardgrad/kernels/cuda/threads.cuh"
 #include "shardgrad/kernels/square_bins.h"
 
-// Kernels over many tensors at once. Their table travels as a kernel parameter, which needs no
-// upload, and each block takes one chunk of one tensor.
+// Kernels over many tensors at once. The table of tensors is passed as a kernel parameter, which
+// needs no upload, and each block takes one chunk of one tensor.
 namespace shardgrad::kernels::cuda {
 namespace {
 
@@ -23,7 +23,7 @@ Span span_of(const Array& array) {
           detail::compute_type(array.dtype())};
 }
 
-/// An empty tensor has one too, for Adam to count a skipped step.
+/// Even an empty tensor gets a chunk, so that a block counts its skipped steps in Adam.
 std::int64_t chunks_of(const Span& span) {
   return std::max<std::int64_t>(ceil_div(span.count, chunk), 1);
 }
@@ -31,7 +31,7 @@ std::int64_t chunks_of(const Span& span) {
 /// `Entry` is a `Span`, or is derived from it.
 template <class Entry>
 struct Table {
-  // Every card takes 4 KB of parameters; some of that is left for the others.
+  // Every card allows 4 KB of kernel parameters. The table leaves some for the other parameters.
   static constexpr int capacity = 3900 / (sizeof(Entry) + sizeof(unsigned));
   Entry entries[capacity];
   unsigned first_block[capacity];
@@ -96,7 +96,7 @@ std::vector<Span> spans_of(std::span<const Array> arrays) {
   return spans;
 }
 
-/// In doubles, because the square of a float may not be one.
+/// Sums in doubles, because the square of a float can overflow a float.
 template <class T>
 __global__ void __launch_bounds__(block_size)
     sum_squares(const __grid_constant__ Table<Span> table, double* by_block) {
@@ -144,7 +144,7 @@ __global__ void __launch_bounds__(block_size)
   });
 }
 
-/// The span is the gradient.
+/// One tensor's part in an update. The inherited `Span` is its gradient.
 struct AdamEntry : Span {
   Elements value;
   std::byte* mean;

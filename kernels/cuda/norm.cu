@@ -2,12 +2,18 @@
 
 #include "shardgrad/kernels/cuda/threads.cuh"
 
-// A block takes a row at a time. Each thread keeps its first pack in registers, which is all of a
-// row up to 4,096 wide; the passes over a longer one read the rest again, from cache.
+// LayerNorm and RMSNorm. Read `normalise`, the forward kernel, first. One block takes one row at a
+// time: its threads divide the columns, and `block_sum` gives each of them the row's mean and then
+// its variance. Backward is `normalise_backward`, followed by `add_up_parts`.
+//
+// A pack is the neighbouring elements that a thread loads at once. Each thread keeps its first pack
+// in registers, which with wide packs covers a row of up to 4,096 elements. The rest of a longer
+// row is read again, from cache, in every pass.
 namespace shardgrad::kernels::cuda {
 namespace {
 
-/// Calls `body(column, pack)` on this thread's packs of a row: `held`, then `load_at(column)`.
+/// Calls `body(column, pack)` on each of this thread's packs of a row of `n` elements. The first
+/// pack is `held`, which is already in registers; `load_at(column)` reads the others.
 template <int Width, class Held, class Load, class Body>
 __device__ __forceinline__ void for_each_pack(std::int64_t n, Held& held, Load load_at, Body body) {
   std::int64_t column = threadIdx.x * Width;
@@ -37,7 +43,8 @@ struct Forward {
   bool centred;
 };
 
-// Left to choose (0), ptxas aims at two resident blocks on sm_80, and double spills.
+// The second launch bound is the least number of blocks that must fit on a multiprocessor, and 0
+// lets the compiler choose. On sm_80 it chooses two, which leaves too few registers for doubles.
 template <class T, int Width>
 __global__ void __launch_bounds__(row_block_size, std::is_same_v<T, double> ? 1 : 0)
     normalise(const Forward job, T eps, T* stats) {
@@ -50,7 +57,8 @@ __global__ void __launch_bounds__(row_block_size, std::is_same_v<T, double> ? 1 
     Values held{};
     if (threadIdx.x * Width < n) held = load_at(threadIdx.x * Width);
 
-    // Two passes: E[x²] - E[x]² would cancel when the mean is large.
+    // The mean comes first and the variance in a second pass. The one-pass formula E[x²] - E[x]²
+    // would lose its digits to cancellation when the mean is large.
     T mean = 0;
     if (job.centred) {
       for_each_pack<Width>(n, held, load_at, [&](std::int64_t, const Values& x) {
@@ -88,15 +96,19 @@ struct Backward {
   bool centred;
 };
 
-/// Two packs of the same columns.
+/// The output's gradient and the normalised input, (x - mean) * scale, for one pack of columns.
 template <class T, int Width>
 struct Terms {
   Pack<T, Width> grad;
   Pack<T, Width> normalised;
 };
 
-/// Each block leaves its rows' share of the weight's gradient in a row of `weight_parts`, and that
-/// of the bias's in `bias_parts`.
+/// With g = grad * weight, a row of the input's gradient is
+///     scale * (g - mean(g) - normalised * mean(g * normalised)).
+/// The two means are `through_mean` and `through_scale`.
+///
+/// The gradients of the weight and the bias are sums over all rows. Each block sums its own rows
+/// into one row of `weight_parts` and of `bias_parts`, so no atomics are needed.
 template <class T, int Width>
 __global__ void __launch_bounds__(row_block_size)
     normalise_backward(const Backward job, const T* stats, T* weight_parts, T* bias_parts) {
@@ -121,7 +133,7 @@ __global__ void __launch_bounds__(row_block_size)
       unrolled<Width>([&](int k) { x[k] = (x[k] - mean) * scale; });
       return Both{unpack(grad, job.grad.dtype), x};
     };
-    // Asked for now, so that it arrives while the sums are taken.
+    // Start loading the gradient that is added to, so that it arrives while the sums are taken.
     Fetched<T, Width> so_far{};
     if (job.accumulate && own_column < n)
       so_far = fetch<T, Width>(job.x_grad, row * n + own_column);
@@ -169,7 +181,7 @@ __global__ void __launch_bounds__(row_block_size)
   store(bias_part, own_column, own_bias_grad);
 }
 
-/// Where the sums of one array of parts go.
+/// The blocks' partial sums for the weight or the bias, and the gradient that gets their total.
 struct Totals {
   Elements parts;
   Elements out;  // optional
@@ -192,7 +204,8 @@ __global__ void __launch_bounds__(row_block_size)
   for (std::int64_t row = threadIdx.x / strip_columns; column < n && row < rows;
        row += blockDim.x / strip_columns)
     sum += own.parts.as<T>()[row * n + column];
-  // The upper half hands its sums to the lower. Each thread writes once, so one barrier does.
+  // In each round, the upper half of the remaining threads hands its sums to the lower half. No
+  // thread writes its slot twice, so a round needs one barrier, between the writes and the reads.
   for (unsigned half = blockDim.x / 2; half >= strip_columns; half /= 2) {
     if (threadIdx.x >= half && threadIdx.x < 2 * half) sums[threadIdx.x] = sum;
     __syncthreads();
@@ -225,8 +238,8 @@ void run(Gpu& gpu, const NormBackward& kernel) {
   if (job.n == 0) return;
   const bool is_wide = job.n % wide == 0 && allow_wide(job.grad, job.x, job.weight, job.x_grad);
   with_real_packs(kernel.stats.dtype(), is_wide, [&]<class T, int Width>() {
-    // Every block adds a row to the partial sums, so there are just enough to fill the card.
-    constexpr int threads_per_multiprocessor = 1024;  // what its registers hold
+    // Every block costs a row of partial sums, so launch only as many blocks as fill the card.
+    constexpr int threads_per_multiprocessor = 1024;  // as many as its registers can serve
     const unsigned threads = threads_for(job.n / Width, row_block_size);
     const std::int64_t blocks = std::min<std::int64_t>(
         job.rows, threads_per_multiprocessor / threads * gpu.properties().multiprocessors);
@@ -242,7 +255,8 @@ void run(Gpu& gpu, const NormBackward& kernel) {
     const Totals weight = totals(weight_parts, kernel.weight_grad);
     const Totals bias = totals(bias_parts, kernel.bias_grad);
     if (!weight.out && !bias.out) return;
-    // One tensor may be both the weight and the bias, and then the second adds to the first.
+    // One tensor may be both the weight and the bias. Then two launches write its gradient in turn,
+    // since the blocks of one launch would race.
     const bool is_one = weight.out.data == bias.out.data;
     const Grid grid{static_cast<unsigned>(2 * ceil_div(job.n, strip_columns)),
                     std::bit_ceil(threads_for(blocks * strip_columns, row_block_size))};

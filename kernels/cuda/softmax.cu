@@ -2,8 +2,8 @@
 
 #include "shardgrad/kernels/cuda/threads.cuh"
 
-// Softmax and cross-entropy, a block to a row. The maximum and the logarithm of the sum are kept
-// apart, because adding them would round the second away when logits are large.
+// Softmax and cross-entropy; one block takes a row. The maximum and the logarithm of the sum are
+// kept apart, because adding them would round the second away when logits are large.
 namespace shardgrad::kernels::cuda {
 namespace {
 

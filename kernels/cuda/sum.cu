@@ -2,32 +2,40 @@
 
 #include "shardgrad/kernels/cuda/threads.cuh"
 
-// A tree of short sums whose shape depends only on the array: results repeat, and the rounding
-// error grows with the logarithm of n.
+// Sums an array [outer, n, inner] over n, in three stages. Each thread adds a few terms in
+// registers (`sum_terms`). A team of threads adds its members' totals in shared memory
+// (`sum_chunks`). If n is too long for one team, `run` calls itself on the teams' totals.
+//
+// The order of the additions depends only on the array, so results repeat from run to run. The
+// additions form a tree, so the rounding error grows only with the logarithm of n.
 namespace shardgrad::kernels::cuda {
 namespace {
 
-// A small array gives each thread few terms: it is the wait for memory that takes the time.
+// How many terms one thread adds. A small array's time goes into waiting for memory, so each thread
+// gets fewer terms, and more threads wait at the same time.
 constexpr int most_terms = 32;
 constexpr int fewest_terms = 8;
 constexpr std::int64_t small_array = 1 << 22;
 
-/// Sums each chunk of the n terms of [outer, n, inner] into [outer, chunks, inner]. That is the
-/// work of teams of `down` by `across` threads, both powers of two.
+/// One launch, which cuts the n terms of [outer, n, inner] into chunks and sums each chunk, giving
+/// [outer, chunks, inner]. The threads work in teams of `down` by `across`, both powers of two. A
+/// pack is the neighbouring elements that a thread loads at once.
 struct ChunkSums {
   Elements x;
   Elements out;
   bool accumulate;
   std::int64_t n;
   std::int64_t inner;
-  int across;
-  int down;
-  int terms;  // for each thread
+  int across;  // a team's threads along `inner`, each with its own pack of columns
+  int down;    // a team's threads along n, which share the terms of one chunk
+  int terms;   // for each thread, so a chunk has down * terms
   std::int64_t chunks;
-  std::int64_t strips;  // of `across` packs, in `inner`
+  std::int64_t strips;  // how many teams side by side cover `inner`
   std::int64_t teams;
 };
 
+/// One thread's sum of `terms` packs that lie `step` elements apart. It starts up to `in_flight`
+/// loads before it uses the first, so that their waits for memory overlap.
 template <class T, int Width>
 __device__ __forceinline__ Pack<T, Width> sum_terms(Elements x, std::int64_t index,
                                                     std::int64_t step, int terms) {
@@ -35,7 +43,7 @@ __device__ __forceinline__ Pack<T, Width> sum_terms(Elements x, std::int64_t ind
   Pack<T, Width> total{};
 #pragma unroll 1
   for (int term = 0; term < terms; term += in_flight) {
-    Fetched<T, Width> fetched[in_flight]{};  // no bits set is zero in every dtype
+    Fetched<T, Width> fetched[in_flight]{};  // zero bits mean 0 in every dtype
     unrolled<in_flight>([&](int i) {
       if (term + i < terms) fetched[i] = fetch<T, Width>(x, index + (term + i) * step);
     });
@@ -52,7 +60,7 @@ __global__ void __launch_bounds__(block_size) sum_chunks(const ChunkSums job) {
   __shared__ T totals[Width][block_size];
   const int thread = threadIdx.x;
   const int team_size = job.across * job.down;
-  const int level = thread % team_size / job.across;
+  const int level = thread % team_size / job.across;  // this thread's row in its team
   const std::int64_t teams_per_block = blockDim.x / team_size;
   for (std::int64_t first_team = blockIdx.x * teams_per_block; first_team < job.teams;
        first_team += gridDim.x * teams_per_block) {
@@ -66,7 +74,8 @@ __global__ void __launch_bounds__(block_size) sum_chunks(const ChunkSums job) {
         sum_terms<T, Width>(job.x, (row / job.chunks * job.n + first) * job.inner + column,
                             job.down * job.inner, left < job.terms ? left : job.terms);
 
-    // The upper half hands its sums to the lower. Each thread writes once, so one barrier does.
+    // In each round, the upper half of the remaining levels hands its sums to the lower half. No
+    // thread writes its slot twice, so a round needs one barrier, between the writes and reads.
     for (int half = job.down / 2; half > 0; half /= 2) {
       if (level >= half && level < 2 * half)
         unrolled<Width>([&](int k) { totals[k][thread] = total[k]; });
@@ -74,6 +83,7 @@ __global__ void __launch_bounds__(block_size) sum_chunks(const ChunkSums job) {
       if (level < half)
         unrolled<Width>([&](int k) { total[k] += totals[k][thread + half * job.across]; });
     }
+    // The next pass of the outer loop writes the slots again, so all reads must be over.
     if (job.down > 1) __syncthreads();
 
     if (!active || level != 0) continue;
@@ -101,7 +111,8 @@ void run(Gpu& gpu, const Sum& kernel) {
   const DType dtype = detail::compute_type(std::max(x.dtype(), out.dtype()));
   bool is_wide = dtype == float32 && allow_wide(job.x, job.out);
 
-  // A long row is summed as `wide` columns, and those in the next round.
+  // To use wide loads on one long row, treat it as a matrix of `wide` columns. The next launch adds
+  // up the columns' sums.
   const bool folded =
       is_wide && job.inner == 1 && job.n % wide == 0 && job.n > block_size * most_terms;
   if (folded) {

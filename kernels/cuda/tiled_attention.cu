@@ -2,13 +2,20 @@
 
 #include "shardgrad/kernels/cuda/tiles.cuh"
 
-// Attention by tiles, as in FlashAttention: forward keeps a running softmax, and backward
-// recomputes each tile of scores. One block owns each tile of a result, so nothing needs atomics;
-// the price is that backward goes over the scores twice, once by query and once by key.
+// Attention by tiles, as in FlashAttention: the full matrix of scores is never stored. Forward
+// keeps a running softmax, and backward recomputes each tile of scores. One block owns each tile of
+// a result, so nothing needs atomics; the price is that backward goes over the scores twice, once
+// by query and once by key.
+//
+// Read `attend`, the forward kernel, first, and then `recompute` and the two kernels that call it.
+// The products of tiles are in tiles.cuh; a patch is the small square of a tile that one thread
+// keeps in its registers.
 namespace shardgrad::kernels::cuda {
 namespace {
 
-constexpr int resident_blocks = 2;  // one computes while the other loads, in 128 registers each
+// Two blocks share a multiprocessor, so that one computes while the other loads. That leaves each
+// thread 128 registers.
+constexpr int resident_blocks = 2;
 
 /// An array of [batch, heads, positions, features].
 struct Heads {
@@ -41,7 +48,7 @@ struct Heads {
   }
 };
 
-/// A tile of the scores of one head, or what a block owns of a result.
+/// Where the tile of a result that one block owns begins.
 struct Corner {
   int batch;
   int head;
@@ -49,8 +56,8 @@ struct Corner {
   int feature;
 };
 
-/// A block for each tile of positions and features of a result. There is one even without features,
-/// for the statistics.
+/// The grid of a kernel: one block for each tile of positions and features of its result. A result
+/// without features still gets blocks, because forward must write the statistics.
 template <class T>
 struct Tasks {
   static constexpr int side = Tiles<T>::side;
@@ -72,7 +79,8 @@ struct Tasks {
       enqueue(gpu, kernel, {static_cast<unsigned>(blocks), block_size}, *this, arguments...);
   }
 
-  /// Under a causal mask late queries and early keys take longest, so they should start first.
+  /// The calling block's tile. Under a causal mask, late queries and early keys take longest and
+  /// should start first, so the kernels that go by query pass `last_first`.
   __device__ __forceinline__ Corner of_block(bool last_first) const {
     const int tile = blockIdx.x / feature_tiles % position_tiles;
     const int head = blockIdx.x / feature_tiles / position_tiles;
@@ -112,13 +120,13 @@ struct Problem {
   Heads value;
   Heads mask;
   Heads out;
-  T* stats;   // of each query: its highest score, and 1 / the sum of its exponentials
+  T* stats;   // for each query: its highest score, and 1 / the sum of its exponentials
   int group;  // query heads for each key head
   T scale;
   bool causal;
   bool drops;
-  float keep;
-  T boost;
+  float keep;  // the probability that dropout keeps a score
+  T boost;     // 1 / keep
   ScoreNumbers random;
 
   explicit Problem(const AttentionProblem& problem)
@@ -158,13 +166,15 @@ struct Problem {
         element = -std::numeric_limits<T>::infinity();
         return;
       }
-      // An explicit fma rounds alike in every kernel, and backward relies on forward's peak.
+      // Backward subtracts the peak that forward saved, so both must compute exactly the same
+      // score. An explicit fma rounds alike in every kernel.
       element = std::fma(element, scale,
                          mask.elements ? read<T>(mask.elements, added.index(row, column)) : T{0});
     });
   }
 
-  /// Bit q span + k says whether dropout keeps that score. Neighbouring keys share a Philox block.
+  /// Which scores of the patch dropout keeps: bit q * span + k is for query q and key k.
+  /// Neighbouring keys share one block of four random words from Philox.
   template <bool ByKey>
   __device__ __forceinline__ unsigned kept(ScorePatch<T, ByKey> where) const {
     unsigned bits = 0;
@@ -188,6 +198,10 @@ struct Problem {
   }
 };
 
+/// The online softmax: a block takes its tile of queries through the keys, one tile at a time. For
+/// each query, `peaks` has the highest score so far, `sums` adds up exp(score - peak), and `out`
+/// adds up the values weighted by those exponentials. When a peak rises, both sums are multiplied
+/// by `decay`, which is exp(old peak - new peak). The division by the sum comes last.
 template <class T>
 __global__ void __launch_bounds__(block_size, resident_blocks)
     attend(const Tasks<T> tasks, const __grid_constant__ Problem<T> problem) {
@@ -199,7 +213,7 @@ __global__ void __launch_bounds__(block_size, resident_blocks)
 
   typename Tile::Patch out{};
   Pack<T, Tile::span> sums{};  // over this thread's keys
-  Pack<T, Tile::span> peaks;   // finite, so that a masked row gives 0 and not NaN
+  Pack<T, Tile::span> peaks;   // they start finite, so that a fully masked row gives 0, not NaN
   unrolled<Tile::span>([&](int q) { peaks[q] = std::numeric_limits<T>::lowest(); });
 
   const int visible = problem.visible_keys(own.position);
@@ -240,16 +254,17 @@ __global__ void __launch_bounds__(block_size, resident_blocks)
   Tile::put(out, 1, problem.out.rows(own.batch, own.head, own.position, Tile::side), own.feature);
 }
 
+/// The gradients of the output, which backward reads, and of the inputs, which it writes.
 template <class T>
 struct Gradients {
   Heads out;
   Heads query;
   Heads key;
   Heads value;
-  T* means;  // of each query's probabilities' gradients, weighted by them: grad · out
+  T* means;  // for each query, the sum of probability times its gradient, which is grad · out
 };
 
-/// A warp to a query.
+/// Fills `Gradients::means`. One warp computes the dot product grad · out for one query.
 template <class T>
 __global__ void __launch_bounds__(block_size)
     find_mean_grads(const Heads out, const Heads grad, std::int64_t queries, T* means) {
@@ -275,6 +290,8 @@ struct Recomputed {
   typename Tiles<T>::Patch score_grads;
 };
 
+/// Computes one tile of scores again, and turns them into probabilities with forward's statistics.
+/// A score's gradient is its probability times (that probability's gradient - the query's mean).
 template <bool ByKey, class T>
 __device__ __forceinline__ Recomputed<T> recompute(Tiles<T>& tiles, const Problem<T>& problem,
                                                    const Gradients<T>& grads, int batch, int head,
@@ -307,6 +324,7 @@ __device__ __forceinline__ Recomputed<T> recompute(Tiles<T>& tiles, const Proble
   return tile;
 }
 
+/// A block owns a tile of queries, and loops over the keys that they see.
 template <class T>
 __global__ void __launch_bounds__(block_size, resident_blocks)
     find_query_grads(const Tasks<T> tasks, const __grid_constant__ Problem<T> problem,
@@ -327,6 +345,8 @@ __global__ void __launch_bounds__(block_size, resident_blocks)
             own.feature);
 }
 
+/// A block owns a tile of keys, and loops over the queries that see them, in every head that shares
+/// those keys.
 template <class T>
 __global__ void __launch_bounds__(block_size, resident_blocks)
     find_key_and_value_grads(const Tasks<T> tasks, const __grid_constant__ Problem<T> problem,

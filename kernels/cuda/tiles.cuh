@@ -92,7 +92,7 @@ struct Tiles {
                         : to[row][column / span].values[column % span];
     };
     const auto copy = [&]<int Width>(Pack<T, Width> zeros) {
-      // Neighbouring threads take neighbouring rows, so their stores meet in no bank.
+      // Neighbouring threads take neighbouring rows, to avoid conflicts in shared memory's banks.
       const int row = threadIdx.x % side;
       if (row >= rows) return;
 #pragma unroll 1

@@ -9,11 +9,13 @@ namespace shardgrad::testing {
 
 /// An element is close if |actual - expected| <= atol + rtol |expected|.
 struct CloseOptions {
-  /// Each defaults to what `torch.testing.assert_close` has for the less precise of the dtypes.
+  /// The relative tolerance. By default `torch.testing.assert_close`'s for the less precise dtype.
   std::optional<double> rtol;
+  /// The absolute tolerance, whose default is chosen in the same way.
   std::optional<double> atol;
-  /// Two results that both went wrong agree on NaN, so by default it matches nothing.
+  /// Whether NaN matches NaN. By default it does not, or two broken results would agree.
   bool equal_nan = false;
+  /// Whether different dtypes are a mismatch, even with close values.
   bool check_dtype = true;
 };
 

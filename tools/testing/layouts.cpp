@@ -80,7 +80,7 @@ double largest_change(const Tensor& before, const Tensor& after) {
   return largest;
 }
 
-/// Of the floating-point tensors. A count in a buffer says nothing about how far weights move.
+/// Looks only at floating-point tensors: a count in a buffer says nothing about how weights move.
 double largest_change(const StateDict& before, const StateDict& after) {
   double largest = 0;
   for (const auto& [name, tensor] : before) {
@@ -120,7 +120,7 @@ void compare_histories(const History& actual, const History& expected, double to
   }
 }
 
-/// A run that is worth comparing with.
+/// The run that the layouts are compared with. Throws if it diverges or changes nothing.
 History train_on_one_rank(const Layout& like, const TraineeFactory& make, const dist::Dataset& data,
                           const LayoutOptions& options) {
   History history =

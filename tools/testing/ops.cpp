@@ -61,8 +61,8 @@ Tensor first_row_expanded(const Tensor& x) {
   return x.dim() < 2 ? x : x.slice(0, 0, 1).expand(x.shape());
 }
 
-/// An op gets a contiguous copy of a gradient that the caller still holds, so another op arranges
-/// it.
+/// Runs backward with a gradient that `arrange` has laid out. Passed to `backward` directly, the
+/// gradient would reach the op as a contiguous copy, so an extra op in between supplies it.
 void backward_arranged(const Tensor& output, const Tensor& gradient, const Change& arrange) {
   const Tensor relayed = [&] {
     autograd::Op op("arrange", {output});

@@ -25,9 +25,11 @@ void fail_test_if_it_throws(const char* name, std::source_location caller, const
 
 }  // namespace shardgrad::detail
 
+/// Checks for your own tests: of tensors, of an op and its gradients, and of a model on many ranks.
 namespace shardgrad::testing {
 
-/// Equal shapes and dtypes, and close elements. A failure names the worst element.
+/// Fails the test unless the tensors have equal shapes and dtypes, and close elements. A failure
+/// names the worst element.
 inline void assert_close(const Tensor& actual, const Tensor& expected,
                          const CloseOptions& options = {},
                          std::source_location caller = std::source_location::current()) {
