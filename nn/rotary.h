@@ -28,9 +28,9 @@ struct RotaryOptions {
 };
 
 /// Rotary positions. Turning queries and keys by angles that grow with the position makes their
-/// products depend on the positions only through their distance. Feature i is paired with feature i
-/// + head_size / 2, as in transformers. It has no state to save, and a model's blocks can share
-/// one.
+/// products depend on the positions only through their distance.
+/// Feature i is paired with feature i + head_size / 2, as in transformers. The module has no state
+/// to save, and a model's blocks can share one.
 class RotaryEmbedding : public Module {
  public:
   explicit RotaryEmbedding(std::int64_t head_size, const RotaryOptions& options = {});

@@ -42,9 +42,9 @@ __device__ __forceinline__ void for_each_item(std::int64_t items, Body body) {
     body(item);
 }
 
-/// Divides the elements [begin, end) of `from` among the block's threads, and calls `body(index,
-/// pack)` on each pack. With `is_wide` a pack has `wide` elements, except that the few elements
-/// before and after the aligned stretch come one at a time.
+/// Divides the elements [begin, end) of `from` among the block's threads in packs, and on each
+/// calls `body(index, pack)`. With `is_wide` a pack has `wide` elements, except that the few
+/// elements before and after the aligned stretch come one at a time.
 template <class T, class Body>
 __device__ __forceinline__ void sweep(Elements from, std::int64_t begin, std::int64_t end,
                                       bool is_wide, Body body) {
