@@ -2,10 +2,10 @@
 
 #include <sys/mman.h>
 
+#include <cstdio>
 #include <cstdlib>
 
 #include "cuda_sim/machine/asan.h"
-#include "cuda_sim/machine/state.h"
 
 #ifndef CUDA_SIM_UCONTEXT
 // Swaps only the registers that a call preserves. swapcontext also swaps the signal mask, which
@@ -45,7 +45,7 @@ Fiber::Fiber(void (*entry)()) : entry_(entry) {
   void* mapping = mmap(nullptr, guard_bytes + stack_bytes, PROT_READ | PROT_WRITE,
                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_STACK, -1, 0);
   if (mapping == MAP_FAILED || mprotect(mapping, guard_bytes, PROT_NONE) != 0) {
-    report("cannot map a stack for a kernel's thread");
+    std::fputs("cuda_sim: cannot map a stack for a kernel's thread\n", stderr);
     std::abort();
   }
   mapping_ = static_cast<std::byte*>(mapping);

@@ -1,17 +1,19 @@
 #include "cuda_sim/kernels/grid.h"
 
+#include <fmt/core.h>
+
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cstdlib>
 #include <cstring>
 #include <memory>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #include "cuda_sim/kernels/fiber.h"
-#include "cuda_sim/machine/asan.h"
-#include "cuda_sim/machine/memory.h"
-#include "cuda_sim/machine/state.h"
+#include "cuda_sim/machine/nan_byte.h"
 
 uint3 threadIdx;
 uint3 blockIdx;
@@ -22,7 +24,6 @@ namespace cuda_sim {
 namespace {
 
 constexpr unsigned lanes = warpSize;
-constexpr std::size_t shared_guard_bytes = 1024;
 
 struct Thread {
   uint3 index;
@@ -52,7 +53,7 @@ uint3 unflatten(std::uint64_t index, dim3 size) {
 /// Runs blocks one after another. In a block, each warp runs until it exits or meets a barrier.
 class Runner {
  public:
-  void run(const std::function<void()>& body) {
+  std::string run(const std::function<void()>& body) {
     body_ = &body;
     thread_count_ = blockDim.x * blockDim.y * blockDim.z;
     warp_count_ = (thread_count_ + lanes - 1) / lanes;
@@ -69,10 +70,10 @@ class Runner {
     pick_thread();
     running_ = &host_;
     switch_to(idle_fiber());
-    if (failure_.empty()) return;
+    if (failure_.empty()) return {};
     idle_.clear();
     fibers_.clear();
-    throw Violation(cudaErrorLaunchFailure, std::exchange(failure_, {}));
+    return std::exchange(failure_, {});
   }
 
   unsigned lane() const { return lane_; }
@@ -100,7 +101,7 @@ class Runner {
     return last_votes_;
   }
 
-  /// Abandons the grid. Exceptions cannot leave a fiber, so `run` throws instead.
+  /// Abandons the grid. Exceptions cannot leave a fiber, so `run` returns the reason.
   template <class... Args>
   [[noreturn, gnu::noinline]] void fail(fmt::format_string<Args...> reason, Args&&... args) {
     failure_ = fmt::format(reason, std::forward<Args>(args)...) +
@@ -110,6 +111,7 @@ class Runner {
   }
 
   std::span<std::byte> shared;
+  std::uint64_t (*draw)() = nullptr;
 
  private:
   static void serve();
@@ -271,17 +273,15 @@ void Runner::serve() { runner->run_threads(); }
 
 }  // namespace
 
-void run_grid(dim3 grid, dim3 block, std::size_t shared_bytes, const std::function<void()>& body) {
-  runner = &immortal<Runner>();
+std::string run_grid(dim3 grid, dim3 block, std::span<std::byte> shared, std::uint64_t (*draw)(),
+                     const std::function<void()>& body) {
+  // It is never destroyed, since a static destructor may still run a kernel.
+  if (runner == nullptr) runner = new Runner();
   gridDim = grid;
   blockDim = block;
-  std::vector<std::byte> shared(shared_bytes + shared_guard_bytes, std::byte{nan_byte});
-  runner->shared = std::span(shared).first(shared_bytes);
-  const auto guard = std::span(shared).last(shared_guard_bytes);
-  ASAN_POISON_MEMORY_REGION(guard.data(), guard.size());
-  runner->run(body);
-  require(!repair(guard), cudaErrorIllegalAddress,
-          "out-of-bounds write after {} bytes of dynamic shared memory", shared_bytes);
+  runner->shared = shared;
+  runner->draw = draw;
+  return runner->run(body);
 }
 
 unsigned lane_index() { return runner->lane(); }

@@ -1,10 +1,15 @@
 #pragma once
 
+// The course's CUDA lesson builds the grid, the fibers and the intrinsics on machines without a
+// toolkit. So they use nothing else of the simulator, and of CUDA only uint3 and dim3.
+
 #include <vector_types.h>
 
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <span>
+#include <string>
 
 // One thread of one kernel runs at a time, so these are plain variables.
 extern uint3 threadIdx;
@@ -19,8 +24,11 @@ std::byte* dynamic_shared_memory();
 
 namespace cuda_sim {
 
-/// Calls `body` once for each thread of the grid. Throws a Violation if they break a rule.
-void run_grid(dim3 grid, dim3 block, std::size_t shared_bytes, const std::function<void()>& body);
+/// Calls `body` once for each thread of the grid, in an order that the random numbers from `draw`
+/// choose. `shared` is each block's dynamic shared memory. Returns the rule that the threads broke,
+/// or "" if they broke none.
+[[nodiscard]] std::string run_grid(dim3 grid, dim3 block, std::span<std::byte> shared,
+                                   std::uint64_t (*draw)(), const std::function<void()>& body);
 
 // The rest is for the running thread.
 

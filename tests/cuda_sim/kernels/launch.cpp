@@ -6,6 +6,7 @@
 #include <map>
 
 #include "cuda_sim/kernels/grid.h"
+#include "cuda_sim/machine/asan.h"
 #include "cuda_sim/machine/memory.h"
 #include "cuda_sim/machine/streams.h"
 #include "cuda_sim/runtime/entry.h"
@@ -61,12 +62,26 @@ void check_guards_near(const KernelCall& call, DeviceSet reachable) {
   }
 }
 
+void run_threads(const cudaLaunchConfig_t& config, const KernelCall& call) {
+  constexpr std::size_t guard_bytes = 1024;
+  const std::size_t shared_bytes = config.dynamicSmemBytes;
+  std::vector<std::byte> shared(shared_bytes + guard_bytes, std::byte{nan_byte});
+  const auto guard = std::span(shared).last(guard_bytes);
+  ASAN_POISON_MEMORY_REGION(guard.data(), guard.size());
+  const std::string failure =
+      run_grid(config.gridDim, config.blockDim, std::span(shared).first(shared_bytes), draw,
+               call.run_thread);
+  require(failure.empty(), cudaErrorLaunchFailure, "{}", failure);
+  require(!repair(guard), cudaErrorIllegalAddress,
+          "out-of-bounds write after {} bytes of dynamic shared memory", shared_bytes);
+}
+
 void run(const cudaLaunchConfig_t& config, const KernelCall& call, const Footprint& footprint,
          int device) {
   try {
     footprint.check_live();
     expose(reachable_from(device));
-    run_grid(config.gridDim, config.blockDim, config.dynamicSmemBytes, call.run_thread);
+    run_threads(config, call);
     check_guards_near(call, reachable_from(device));
   } catch (const Violation& violation) {
     throw Violation(violation.status,

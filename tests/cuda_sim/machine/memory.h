@@ -7,11 +7,9 @@
 #include <vector>
 
 #include "cuda_sim/machine/arena.h"
+#include "cuda_sim/machine/nan_byte.h"
 
 namespace cuda_sim {
-
-/// A byte that makes a NaN in every floating type, and -1 in every signed integer.
-inline constexpr int nan_byte = 0xFF;
 
 /// Whether bytes that should be NaN were written to. Restores them, so that a mistake is reported
 /// once. Always false under AddressSanitizer, which has caught the write to poisoned bytes itself.
