@@ -58,7 +58,7 @@ struct GenerateFlags {
   }
 };
 
-/// The folder with the tokenizer's files, or nothing for bytes.
+/// Returns the folder with the tokenizer's files, or an empty string if text is read as bytes.
 std::string find_tokenizer(const GenerateFlags& flags, const DecoderNotes& notes, bool warn) {
   std::string source = flags.tokenizer_from.empty() ? notes.tokenizer : flags.tokenizer_from;
   if (source.empty() && Tokenizer::is_in(flags.folder)) source = flags.folder;

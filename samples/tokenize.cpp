@@ -1,4 +1,5 @@
-// Turns text into a .npy of ids, which train_gpt maps and need not read.
+// Turns text into a .npy file of token ids. train_gpt maps such a file into memory, and so need not
+// tokenize the text at each start.
 
 #include "text/corpus.h"
 #include "text/data_files.h"
@@ -26,7 +27,8 @@ void tokenize(const std::string& folder, const std::vector<std::string>& data,
               const std::string& out) {
   expect_harmless(out, folder, data);
   const Tokenizer tokenizer = Tokenizer::load(folder);
-  std::vector<std::pair<fs::path, bool>> files;  // listed first, so that a slip shows at once
+  // All files are listed first, so that a wrong input is refused before any work.
+  std::vector<std::pair<fs::path, bool>> files;
   for (const std::string& path : data) {
     for (const fs::path& file : data_files(path)) {
       require(!find_id_layout(file), "{} holds ids already", file.string());

@@ -1,5 +1,5 @@
 // Trains a small convolutional network on MNIST-format images. BatchNorm takes its statistics over
-// all ranks, so any number of them gives the same result.
+// all ranks, so the result does not depend on the number of ranks.
 
 #include "images/idx.h"
 #include "models/cnn.h"

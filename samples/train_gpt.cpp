@@ -10,7 +10,8 @@
 namespace samples {
 namespace {
 
-/// Weight decay is for matrices, and not for biases and norms. Muon is for those of the blocks.
+/// Matrices get weight decay, and biases and norms do not. With --optimizer muon, Muon updates the
+/// blocks' matrices, and AdamW everything else.
 std::unique_ptr<sg::optim::Optimizer> make_optimizer(const Decoder& model, const GptFlags& flags) {
   const bool with_muon = flags.optimizer == "muon";
   std::vector<sg::Tensor> orthogonalised;
@@ -42,15 +43,18 @@ std::unique_ptr<sg::optim::Optimizer> make_optimizer(const Decoder& model, const
   return muon;
 }
 
-/// The mean over the tokens of the answers, however many each microbatch has.
+/// Returns the summed loss of the answers' tokens and their number. The trainer then takes the mean
+/// over all those tokens, however many each microbatch has.
 sg::training::Total loss_on_answers(const DistributedDecoder& model, const sg::dist::Batch& batch) {
   const auto [inputs, targets] = without_padding(batch.inputs, batch.targets);
-  // A sum saves a product, but DataParallel would average the replicas' sums.
+  // `Reduction::sum` needs one matrix product fewer than `none`. But DataParallel averages a scalar
+  // over its replicas, which would be wrong for a sum.
   const auto reduction = model.layout().strategy == "dp" ? sg::Reduction::none : sg::Reduction::sum;
   return {model(inputs, targets, reduction).sum(), (targets >= 0).sum()};
 }
 
-/// The adapter comes first, because it is the smaller and so the likelier to fit on the disk.
+/// Exports the adapter and the model, as the flags ask. The adapter is written first, because it is
+/// smaller and so more likely to fit on the disk.
 void write_weights(const GptSetup& setup, const DistributedDecoder& model) {
   const GptFlags& flags = setup.flags;
   std::exception_ptr failure;
@@ -62,7 +66,8 @@ void write_weights(const GptSetup& setup, const DistributedDecoder& model) {
                                  model.world());
     }
   } catch (const std::exception&) {
-    failure = std::current_exception();  // only rank 0 knows, and the others go on
+    // Only rank 0 fails, and it must still join the export's collectives below.
+    failure = std::current_exception();
   }
   if (!flags.export_to.empty()) setup.model_export().write(*model, model.world());
   if (failure) std::rethrow_exception(failure);

@@ -93,7 +93,8 @@ void measure(const sg::training::Distributed<Model>& model, Workload workload,
   report(model, settings, workload.targets[0], milliseconds);
 }
 
-/// A step is one token of 64, after a prompt of 128.
+/// Times decoding after a prompt of 128 tokens. Each step makes one token, and by default there are
+/// 64 steps.
 void measure_decoding(const DistributedDecoder& model, const Settings& settings) {
   const sg::NoGrad no_grad;
   const std::int64_t batch = std::max<std::int64_t>(settings.batch, 1);

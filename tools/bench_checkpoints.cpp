@@ -28,7 +28,7 @@ struct Job {
     checkpoints.add("optimizer", optimizer);
   }
 
-  /// The median of five, until the slowest rank is done.
+  /// The median time of five runs of `action`. Each lasts until the slowest rank is done.
   double seconds_for(const std::function<void()>& action) {
     std::vector<double> times(5);
     for (double& time : times) {
@@ -58,7 +58,7 @@ void stall(const fs::path& folder, const sg::dist::ProcessGroup& world) {
       waiting, copying, copying / waiting);
 }
 
-/// Of a save and of a resume.
+/// The seconds that a save takes, and those that a resume takes.
 std::pair<double, double> costs(const fs::path& folder, const DecoderConfig& config, int ranks) {
   std::pair<double, double> seconds;
   sg::dist::spawn(

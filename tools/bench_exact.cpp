@@ -16,7 +16,8 @@ double median(std::vector<double> values) {
   return values[values.size() / 2];
 }
 
-/// The model lives only for this call, because an exact one changes the kernels of its thread.
+/// The model is built anew in each call, because an exact model changes its thread's choice of
+/// kernels for as long as it lives.
 double seconds_per_step(const sg::training::Layout& layout, std::int64_t microbatches,
                         const sg::dist::ProcessGroup& world) {
   const auto model = sg::training::distribute<Encoder>(layout, world, EncoderConfig{});

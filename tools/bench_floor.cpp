@@ -1,6 +1,7 @@
-// The floor of a workload of `bench`: its matrix products alone, each in the fastest of several
-// ways on this machine. Their operands are in cache where they fit, and one way lays them out
-// beforehand for free, so no real step can be quite as quick.
+// Measures the floor of a `bench` workload, which is a lower bound on its step time: the time of
+// its matrix products alone, each computed in the fastest of several ways on this machine. The
+// operands stay in cache where they fit, and one way rearranges them before the clock starts, so no
+// real step can be quite as quick.
 
 #include <fmt/core.h>
 #include <shardgrad/shardgrad.h>
@@ -25,7 +26,7 @@ struct Layer {
 struct Workload {
   std::int64_t tokens;
   std::vector<Layer> layers;
-  /// Of two products forward and four backward, over the scores that are not masked.
+  /// Attention's operations: two products in forward and four in backward, over unmasked scores.
   double attention_flop = 0;
 };
 
@@ -99,7 +100,7 @@ Way with_sgemm(const Tensor& a, const Tensor& b) {
   };
 }
 
-/// Each way's median seconds. They take turns, because machines drift.
+/// Each way's median seconds. The ways take turns, because a machine's speed drifts over time.
 std::vector<double> time_in_turns(const std::vector<Way>& ways, double flop) {
   const auto rounds = static_cast<int>(std::clamp(2e10 / flop, 3.0, 25.0));
   std::vector<std::vector<double>> times(ways.size());

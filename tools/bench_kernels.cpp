@@ -1,5 +1,6 @@
-// Each fused kernel against its floor: its arithmetic at this CPU's peak, or its bytes at the speed
-// of a plain pass, whichever takes longer. `of_floor` is the floor over the time, so 1 is perfect.
+// Times each fused kernel against its floor: the time of its arithmetic at this CPU's peak rate, or
+// of moving its bytes at the speed of a plain pass over memory, whichever is longer. `of_floor` is
+// the floor divided by the measured time, so 1 is perfect.
 
 #include <benchmark/benchmark.h>
 #include <shardgrad/shardgrad.h>
@@ -29,7 +30,8 @@ double shortest_seconds(const std::function<void()>& action) {
 
 constexpr std::int64_t rounds = 5'000'000;
 
-// Twelve independent sums hide the latency. Each returns its floating-point operations.
+// Loops that run at the CPU's peak: twelve independent sums hide the instruction's latency. Each
+// loop returns the number of floating-point operations that it did.
 #ifdef __x86_64__
 #define PEAK_LOOP(name, isa, Vector, instruction, operations)              \
   [[gnu::target(isa)]] double name() {                                     \
@@ -120,7 +122,8 @@ void add_kernels(const Limits& limits) {
            {{n, width}, {4 * width, width}, {4 * width}}, [](const Tensors& x) {
              return sg::linear(x[0], x[1], x[2], sg::Activation::gelu_tanh);
            });
-    // Seven products, the recomputed scores among them, over half of the square.
+    // Forward and backward have seven products, including the recomputed scores. The causal mask
+    // halves the work of each.
     add_op("attention", arithmetic(7.0 * n * n * width), dtype,
            std::vector<sg::Shape>(3, {1, 12, n, 64}), [](const Tensors& x) {
              return sg::scaled_dot_product_attention(x[0], x[1], x[2], {.is_causal = true});

@@ -1,6 +1,6 @@
-// Measures what a layout is for: hiding communication, balancing unequal ranks, filling a pipeline.
-// Every figure for those is a ratio of times from the same run. It also counts a collective's
-// packets.
+// Measures how well layouts overlap communication with computing, balance ranks of unequal speed,
+// and keep a pipeline's stages busy. Each of those figures is a ratio of times from the same run.
+// It also counts the network packets of a collective.
 
 #include <fmt/core.h>
 
@@ -141,7 +141,7 @@ void bubble(dist::PipelineSchedule schedule, std::int64_t microbatches,
              100.0 * (world.size() - 1) / static_cast<double>(microbatches + world.size() - 1));
 }
 
-/// Of all processes in this network namespace.
+/// The packets on the loopback interface so far, from all processes in this network namespace.
 std::int64_t loopback_packets() {
   std::ifstream counters("/proc/net/dev");
   std::string word;
@@ -164,7 +164,7 @@ void count_packets(const dist::ProcessGroup& world) {
     for (int i = 0; i < trials; ++i) world.all_reduce(values);
   });
   const auto packets = static_cast<double>(loopback_packets() - before);
-  world.barrier();  // leaving sends to every rank
+  world.barrier();  // a rank that leaves sends packets to all others, which must not be counted
   if (world.rank() == 0)
     fmt::print("{} ranks, an all-reduce of {} floats: {:.1f} packets a rank, {:.2f} ms\n",
                world.size(), values.numel(), packets / trials / world.size(),

@@ -6,7 +6,7 @@
 namespace samples::hugging_face {
 namespace {
 
-/// transformers takes two names for most sizes. The defaults are those of the 124M model.
+/// transformers accepts two names for most sizes. The defaults are those of the 124M model.
 void read_gpt2_sizes(const SettingsFile& file, DecoderConfig& config) {
   config.vocab = file.size("vocab_size", 50257);
   config.positions = file.size("max_position_embeddings", file.size("n_positions", 1024));
@@ -64,7 +64,7 @@ sg::nn::RotaryOptions read_rotary(const SettingsFile& file, std::int64_t positio
   return rotary;
 }
 
-/// How the names of transformers' classes for the family begin.
+/// The start of transformers' class names for the family, as "Llama" in "LlamaForCausalLM".
 std::string class_name(const DecoderConfig& config) {
   return static_cast<char>(std::toupper(config.family[0])) + config.family.substr(1);
 }
@@ -103,7 +103,8 @@ Json new_gpt2_config(const DecoderConfig& config) {
           {"resid_pdrop", config.dropout}};
 }
 
-/// Every version of transformers reads a plain rope_theta.
+/// It writes rope_theta and not the newer rope_parameters, so that every version of transformers
+/// can read the file.
 Json new_llama_config(const DecoderConfig& config) {
   return {{"architectures", {"LlamaForCausalLM"}},
           {"hidden_act", "silu"},

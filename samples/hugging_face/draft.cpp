@@ -22,7 +22,7 @@ void prepare_folder(const fs::path& folder, double bytes) {
 
 static void write_and_move_in(const fs::path& staging, const Draft& draft,
                               const std::function<sg::Tensor(const std::string&)>& gather) {
-  fs::remove_all(staging);  // of a run that was killed
+  fs::remove_all(staging);  // a run that was killed may have left one
   prepare_folder(staging);
   std::map<std::string, sg::SafetensorsType> types;
   for (const auto& [name, tensor] : draft.tensors) types[name] = {tensor.shape, draft.dtype};
@@ -44,7 +44,7 @@ static void write_and_move_in(const fs::path& staging, const Draft& draft,
 }
 
 void publish(const fs::path& folder, const Draft& draft, const sg::dist::ProcessGroup& world) {
-  auto next = draft.tensors.begin();  // the file takes them in the same order
+  auto next = draft.tensors.begin();  // the file's writer asks for the tensors in this order
   std::exception_ptr failure;
   if (world.rank() == 0) {
     const fs::path staging = folder / ".export.partial";
@@ -57,7 +57,8 @@ void publish(const fs::path& folder, const Draft& draft, const sg::dist::Process
     std::error_code ignored;
     fs::remove_all(staging, ignored);
   }
-  // After a failure, rank 0 must still meet the others in their gathers.
+  // The other ranks take part in every gather here. After a failure, rank 0 joins the gathers that
+  // it has not done yet, or the others would wait for it.
   for (; next != draft.tensors.end(); ++next) next->second.gather();
   if (failure) std::rethrow_exception(failure);
 }

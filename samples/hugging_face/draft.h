@@ -16,17 +16,18 @@ void prepare_folder(const std::filesystem::path& folder, double bytes = 0);
 
 struct OutgoingTensor {
   sg::Shape shape;
-  /// A collective that makes the whole tensor.
+  /// Returns the whole tensor. It is a collective, so every rank must call it.
   std::function<sg::Tensor()> gather;
 };
 
+/// The files that `publish` is to write.
 struct Draft {
   std::string tensor_file;
   std::map<std::string, OutgoingTensor> tensors;
   sg::DType dtype = sg::float32;
   /// Writes the other files into the folder that it is given.
   std::function<void(const std::filesystem::path&)> write_others;
-  /// Files of the old model that must go if the new one has none of that name.
+  /// Files that are removed from the folder, unless the draft has a new file of the same name.
   std::vector<std::string> outdated;
 };
 

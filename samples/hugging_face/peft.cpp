@@ -35,7 +35,8 @@ std::vector<std::string> projections_where(
   return paths;
 }
 
-/// The test that a setting stands for. It is a list of names, or a pattern for the whole path.
+/// Returns a function that says whether a module's path matches the setting `key`. That setting is
+/// a list of names, or a regular expression for the whole path.
 std::function<bool(const std::string&)> matcher(const SettingsFile& file, const char* key) {
   const Json value = file.get(key);
   try {
@@ -55,12 +56,13 @@ std::function<bool(const std::string&)> matcher(const SettingsFile& file, const 
   }
 }
 
-/// peft has many variants of LoRA, and gains more. Each is off while its setting is empty or false.
+/// peft has many variants of LoRA, and keeps adding more. Each is off while its setting is empty or
+/// false, so any unknown setting with another value is refused.
 void refuse_variants(const SettingsFile& file) {
   file.expect_one_of("peft_type", {"LORA"});
   file.expect_one_of("task_type", {"CAUSAL_LM"});
   file.expect_one_of("bias", {"none"});
-  // The others, such as "pissa", also change the base model.
+  // Other initialisations, such as "pissa", also change the base model's weights.
   file.expect_one_of("init_lora_weights", {true, false, "gaussian", "eva", "orthogonal"});
   static const std::set<std::string> understood{"auto_mapping",
                                                 "base_model_name_or_path",
@@ -90,7 +92,7 @@ void refuse_variants(const SettingsFile& file) {
   }
 }
 
-/// Calls `visit` with peft's name of each adapter's tensors.
+/// Calls `visit(peft's name, tensor)` for both matrices of each adapter.
 void for_each_adapter_tensor(const Decoder& model, const auto& visit) {
   for (const sg::nn::Adapter& adapter : sg::nn::adapters_of(model)) {
     const std::string name = peft_prefix + their_name(model.config, adapter.path);
@@ -137,7 +139,7 @@ sg::nn::LoraOptions parse_adapter_config(const SettingsFile& file, const Decoder
       })};
   require(!lora.targets.empty(), "{}: target_modules {} names no projection of this {} model",
           file.name(), names.dump(), config.family);
-  // That variant's scale is alpha / sqrt(rank).
+  // rsLoRA scales the update by alpha / sqrt(rank), and our LoRA by alpha / rank.
   if (file.flag("use_rslora")) *lora.alpha *= std::sqrt(lora.rank);
   return lora;
 }

@@ -11,16 +11,16 @@ namespace samples::hugging_face {
 
 class SettingsFile;
 
-/// Our paths of the projections that transformers' `names` stand for, such as "q_proj". No names
-/// mean all. One that names nothing is refused.
+/// Our paths of the projections that transformers calls by these `names`, such as "q_proj". An
+/// empty list stands for all projections. It throws if a name matches none.
 std::vector<std::string> lora_targets(const DecoderConfig& config,
                                       const std::vector<std::string>& names);
 
-/// A setting that we do not implement is refused by name.
+/// Reads an adapter_config.json. A setting that we do not implement throws an error that names it.
 sg::nn::LoraOptions parse_adapter_config(const SettingsFile& file, const DecoderConfig& config);
 sg::nn::LoraOptions read_adapter_config(const std::filesystem::path& folder,
                                         const DecoderConfig& config);
-/// `base` is the folder of the model that it adapts.
+/// The text of adapter_config.json. `base` is the folder of the model that was adapted.
 std::string adapter_config_text(const sg::nn::LoraOptions& lora, const DecoderConfig& config,
                                 const std::string& base = {});
 

@@ -24,7 +24,8 @@ std::int64_t SettingsFile::size(const char* key, std::optional<std::int64_t> abs
 }
 
 double SettingsFile::number(const char* key, std::optional<double> absent) const {
-  // Python's NaN and Infinity have become null, and must not pass for absent.
+  // `parse_json` turns Python's NaN and Infinity into null. So here null is an error, and does not
+  // count as absent.
   if (!json_.contains(key) && absent) return *absent;
   const Json value = get(key);
   require(value.is_number() && value >= 0, "{}: {} must be a number, at least 0, got {}", name_,
@@ -41,7 +42,7 @@ bool SettingsFile::flag(const char* key, bool absent) const {
 
 std::vector<std::int64_t> SettingsFile::ids(const char* key) const {
   std::vector<std::int64_t> found;
-  for (const Json& id : get(key)) {  // a single value is a range of itself
+  for (const Json& id : get(key)) {  // a value that is no list is visited once
     require(id.is_number_integer(), "{}: {} must be an id or a list of ids, got {}", name_, key,
             get(key).dump());
     found.push_back(id.get<std::int64_t>());

@@ -20,19 +20,20 @@ class SettingsFile {
   const std::string& name() const { return name_; }
   const Json& json() const { return json_; }
   Json get(const char* key) const { return json_.value(key, Json()); }
-  /// An object within this one, which is empty if it is absent.
+  /// The object under `key`, or an empty one if there is none.
   SettingsFile part(const char* key) const;
 
-  // Without a value for `absent`, the setting is required.
+  // `absent` is the result if the file lacks the setting. Where none is given, `size` and `number`
+  // throw instead.
   std::int64_t size(const char* key, std::optional<std::int64_t> absent = {}) const;
   double number(const char* key, std::optional<double> absent = {}) const;
   bool flag(const char* key, bool absent = false) const;
   /// One whole number or a list of them.
   std::vector<std::int64_t> ids(const char* key) const;
 
-  /// Refuses any other value, since it would mean something that we do not implement.
+  /// Throws if the setting is present and has none of the `supported` values.
   void expect_one_of(const char* key, const std::vector<Json>& supported) const;
-  /// The same for each item of a list.
+  /// Like `expect_one_of`, for each item of a setting that is a list.
   void expect_only(const char* key, const std::vector<Json>& supported) const;
 
  private:

@@ -8,8 +8,9 @@
 
 namespace samples::hugging_face {
 
-/// The tensors in a folder's STEM.safetensors, or in the files of its index. A name is found with
-/// or without `prefix`. `described_by` names the file that says what they should be.
+/// The tensors in a folder's STEM.safetensors, or in the files that STEM.safetensors.index.json
+/// lists. A name is found with or without `prefix`. For error messages, `described_by` names the
+/// file that says which tensors there should be, such as config.json.
 class StoredTensors {
  public:
   StoredTensors(std::filesystem::path folder, const std::string& stem, std::string prefix,
@@ -17,12 +18,14 @@ class StoredTensors {
 
   bool contains(const std::string& name) const { return entries_.contains(bare(name)); }
   void expect(const std::string& name, const sg::Shape& shape) const;
-  /// Gives `parameter` this rank's part of a tensor, which then counts as taken.
+  /// Copies this rank's part of the tensor `name` into `parameter`. The tensor then counts as
+  /// taken.
   void load(const std::string& name, const sg::Tensor& parameter, bool transposed = false);
   /// `alias` is another name of the tensor `name`. The folder may have either, or both if they are
   /// equal.
   void tie(const std::string& alias, const std::string& name);
   void ignore_all_ending_in(const std::string& end);
+  /// Throws if the folder has a tensor that was neither loaded nor ignored.
   void expect_all_taken() const;
 
  private:

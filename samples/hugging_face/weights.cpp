@@ -31,14 +31,14 @@ sg::nn::NamedTensors without_adapters(const Decoder& model) {
   return weights;
 }
 
-/// SentencePiece's file is of use to others, though not to us.
+/// The list includes SentencePiece's tokenizer.model, which we cannot read but other programs can.
 std::vector<std::string> tokenizer_files() {
   std::vector<std::string> names(Tokenizer::file_names.begin(), Tokenizer::file_names.end());
   names.emplace_back("tokenizer.model");
   return names;
 }
 
-/// What an export copies.
+/// The files that an export copies from the folder `tokenizer_from`.
 std::vector<std::string> companion_files() {
   std::vector<std::string> names = tokenizer_files();
   names.emplace_back("generation_config.json");

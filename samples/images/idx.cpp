@@ -13,7 +13,7 @@ namespace fs = std::filesystem;
 
 constexpr std::int64_t largest_file = std::int64_t{1} << 32;
 
-/// zlib passes a file that is not compressed through.
+/// Reads a file that may be gzipped. zlib returns the bytes of any other file unchanged.
 class Unzipper {
  public:
   explicit Unzipper(fs::path path)
@@ -21,7 +21,8 @@ class Unzipper {
     require(file_ != nullptr, "cannot read {}: {}", path_.string(), std::strerror(errno));
   }
 
-  /// Up to `count` bytes. Memory grows with what is really there, whatever a header claims.
+  /// Reads up to `count` bytes. It allocates a piece at a time, so that a false size in a header
+  /// cannot make it take more memory than the data needs.
   std::vector<std::uint8_t> read(std::int64_t count) {
     std::vector<std::uint8_t> bytes;
     while (std::ssize(bytes) < count) {
@@ -51,7 +52,7 @@ class Unzipper {
   std::unique_ptr<gzFile_s, int (*)(gzFile)> file_;
 };
 
-/// Copies of MNIST differ in a dash or a dot, and in being compressed.
+/// The names of MNIST's files vary: a dash or a dot comes before `kind`, and .gz may follow it.
 fs::path find_file(const fs::path& folder, const std::string& stem, const std::string& kind) {
   for (const char* separator : {"-", "."}) {
     for (const char* suffix : {"", ".gz"}) {

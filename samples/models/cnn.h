@@ -18,7 +18,8 @@ struct Cnn : sg::nn::Module {
     blocks->append(block(16, 32, norm));
   }
 
-  /// Halves the height and the width. Pooling first leaves the later layers a quarter of the work.
+  /// A convolution, pooling that halves the height and the width, a norm and ReLU. Pooling before
+  /// the norm and ReLU leaves them a quarter of the work.
   static sg::nn::Handle<sg::nn::Sequential> block(std::int64_t in_channels, std::int64_t channels,
                                                   Norm norm) {
     using sg::nn::make;
@@ -35,7 +36,7 @@ struct Cnn : sg::nn::Module {
     return layers;
   }
 
-  /// Takes a row of pixels for each image.
+  /// Takes one row of 784 pixels for each image, and returns the logits.
   sg::Tensor forward(const sg::Tensor& pixels) const {
     const sg::Tensor images = pixels.reshape({pixels.size(0), 1, side, side});
     const sg::Tensor maps = recompute ? sg::checkpoint(blocks, images) : blocks(images);

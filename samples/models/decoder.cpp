@@ -1,10 +1,14 @@
 #include "models/decoder.h"
 
+// The forward pass that all families share: `run_stage` runs the embedding and the blocks, and
+// `forward` adds the final norm and the head. Without a pipeline, the one stage is both first and
+// last, and has every block.
 namespace samples {
 
 std::int64_t DecoderConfig::hidden() const {
   if (feed_forward > 0) return feed_forward;
-  // A gated network has three matrices, so at 8/3 of the width it has as many weights as GPT-2's.
+  // Llama's gated network has three matrices where GPT-2's has two. So at 8/3 of the width, it has
+  // as many weights as GPT-2's has at 4 times the width.
   return is_gpt2() ? 4 * width : (width + 2) / 3 * 8;
 }
 
@@ -39,6 +43,7 @@ sg::Tensor Decoder::forward(const sg::dist::Stage& stage, const sg::Tensor& x,
   if (!stage.last) return features;
   features = normalise(features);
   if (!targets.defined()) return sg::linear(features, head_weight());
+  // This is `cross_entropy` of the logits above, but need not hold all the logits at once.
   return sg::linear_cross_entropy(features, head_weight(), targets, {}, {.reduction = reduction});
 }
 

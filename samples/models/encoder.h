@@ -12,7 +12,7 @@ struct EncoderConfig {
   std::int64_t heads = 8;
   std::int64_t layers = 6;
   std::int64_t feed_forward = 2048;
-  std::int64_t positions = 0;  ///< 0 for a model that cannot tell them apart
+  std::int64_t positions = 0;  ///< the sequence's length; 0 for no position embedding
   double dropout = 0;
   bool recompute = false;
 };
@@ -25,7 +25,8 @@ struct Encoder : sg::nn::Module {
     if (config.positions > 0) sg::nn::init::normal_(positions);
   }
 
-  /// The first stage takes ids. The last gives the mean loss, or without targets the logits.
+  /// Runs a pipeline stage's part of the model. The first stage takes ids. The last stage returns
+  /// the mean loss, or without targets the logits.
   sg::Tensor forward(const sg::dist::Stage& stage, sg::Tensor x,
                      const sg::Tensor& targets = {}) const {
     if (stage.first) x = positions.defined() ? embedding(x) + positions : embedding(x);

@@ -2,6 +2,9 @@
 
 #include <cmath>
 
+// GPT-2's initial weights, and the forward passes of a block and of the embedding. In the
+// constructors, `add` makes a child module and registers it under the name that its parameters
+// carry, as in "blocks.0.up.weight".
 namespace samples {
 
 namespace nn = sg::nn;
@@ -16,7 +19,8 @@ GptBlock::GptBlock(const DecoderConfig& config)
       up(add<nn::Linear>("up", config.width, config.hidden())),
       down(add<nn::Linear>("down", config.hidden(), config.width)),
       drop(add<nn::Dropout>("drop", config.dropout)) {
-  // The projections into the residual stream start smaller, because every block adds two.
+  // Every block adds two outputs to the residual stream. The layers that make them start smaller by
+  // sqrt(2 * layers), so that the variance of their sum does not grow with the depth.
   const double residual_deviation = weight_deviation / std::sqrt(2 * config.layers);
   nn::init::normal_(attention->in_proj_weight, 0, weight_deviation);
   nn::init::normal_(attention->out_proj->weight, 0, residual_deviation);
@@ -27,6 +31,8 @@ GptBlock::GptBlock(const DecoderConfig& config)
 }
 
 sg::Tensor GptBlock::forward(sg::Tensor x, nn::KeyValueCache* cache) const {
+  // Under autocast, `lowered` has a norm return the 16-bit dtype that the next matrix product needs
+  // anyway. Without autocast it changes nothing.
   const sg::Tensor normed = norm1(x, sg::NormOutput::lowered);
   x = x + drop(cache != nullptr
                    ? attention(normed, *cache)

@@ -67,6 +67,7 @@ Llama::Llama(const DecoderConfig& config)
 sg::Tensor Llama::embed(const sg::Tensor& ids, std::int64_t /*first_position*/) const {
   sg::Tensor x = embed_tokens(ids);
   if (!config.padding_id || !x.requires_grad()) return x;
+  // Detaching the padding's positions keeps their gradient from the embedding.
   return sg::where((ids == *config.padding_id).unsqueeze(-1), x.detach(), x);
 }
 

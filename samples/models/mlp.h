@@ -4,7 +4,7 @@
 
 namespace samples {
 
-/// 784-256-256-10 with ReLU.
+/// A multilayer perceptron for 28×28 images: two hidden layers of 256 features, with ReLU.
 struct Mlp : sg::nn::Module {
   static constexpr std::int64_t features = 784;
   static constexpr std::int64_t classes = 10;

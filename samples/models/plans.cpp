@@ -25,7 +25,8 @@ sg::training::ModelPlan llama_plan(const DecoderConfig& config, std::int64_t tp)
       {"embed_tokens", vocabulary},        {"layers.*.self_attn.q_proj", columns},
       {"layers.*.self_attn.o_proj", rows}, {"layers.*.mlp.gate_proj", columns},
       {"layers.*.mlp.up_proj", columns},   {"layers.*.mlp.down_proj", rows}};
-  // Where ranks must share a head of keys and values, each computes all of those few.
+  // If `tp` does not divide the heads of keys and values, their projections stay whole, and every
+  // rank computes all of those heads.
   if (config.key_heads() % tp == 0) {
     tensor.emplace_back("layers.*.self_attn.k_proj", columns);
     tensor.emplace_back("layers.*.self_attn.v_proj", columns);

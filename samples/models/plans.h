@@ -8,10 +8,12 @@ namespace samples {
 
 using DistributedDecoder = sg::training::Distributed<Decoder>;
 
-/// How a family is divided: its layers among `tp` ranks and a pipeline's stages, and its positions.
+/// Says how the model of `config` is divided: which weights `tp` tensor-parallel ranks split, where
+/// a pipeline may cut it, and from which module on the positions are split.
 sg::training::ModelPlan plan_for(const DecoderConfig& config, std::int64_t tp);
 
-/// The model that `config` describes, under a layout. With `lora` it is frozen and has adapters.
+/// Builds the model that `config` describes, and divides it as `layout` says. With `lora`, its
+/// weights are frozen and it has adapters.
 DistributedDecoder distribute_decoder(const sg::training::Layout& layout,
                                       const sg::dist::ProcessGroup& world,
                                       const DecoderConfig& config,

@@ -19,7 +19,8 @@ std::string text_in(const sg::StateDict& notes, const char* name) {
   return {letters.begin(), letters.end()};
 }
 
-/// Checkpoints of GPT-2 need not have a configuration, since their shapes tell most of it.
+/// Notes may lack a configuration, and then `config` is used. A GPT-2 checkpoint can do without
+/// one, since the shapes of its weights give most of its sizes.
 DecoderNotes read_notes(const sg::StateDict& notes, DecoderConfig config) {
   const auto settings = [&](const char* name) {
     return hugging_face::SettingsFile(fmt::format("the checkpoint's {}", name),

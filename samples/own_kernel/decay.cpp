@@ -19,7 +19,7 @@ void scan_on_cpu(const Scan<T>& scan) {
   }
 }
 
-/// `x` is contiguous, not empty, and holds Ts.
+/// `x` must be contiguous and not empty, and its elements must be of type T.
 template <class T>
 sg::Tensor scan_as(const sg::Tensor& x, double rate, bool from_right) {
   sg::Tensor y = sg::empty(x.shape(), {.dtype = x.dtype(), .device = x.device()});
@@ -30,7 +30,8 @@ sg::Tensor scan_as(const sg::Tensor& x, double rate, bool from_right) {
     return y;
   }
 #ifdef DECAY_WITH_CUDA
-  // In the library's stream, the kernel runs after the ops before it and before those after it.
+  // On the library's own stream, the kernel runs after the ops that made `x`, and before any op
+  // that reads `y`.
   const char* failure = scan_on_gpu(scan, sg::cuda::current_stream(x.device()));
 #else
   const char* failure = "this program was built without nvcc";
@@ -39,7 +40,7 @@ sg::Tensor scan_as(const sg::Tensor& x, double rate, bool from_right) {
   return y;
 }
 
-/// Brings any strides and any floating type to what the loops can take.
+/// Scans a tensor of any strides and floating dtype, by making it contiguous float or double first.
 sg::Tensor scanned(const sg::Tensor& x, double rate, bool from_right) {
   if (x.numel() == 0) return x.clone();
   if (x.dtype() == sg::float64) return scan_as<double>(x.contiguous(), rate, from_right);
@@ -54,7 +55,8 @@ sg::Tensor decayed_sum(const sg::Tensor& x, double rate) {
                     to_string(x.dtype()) + ' ' + to_string(x.shape()));
   }
   sg::autograd::Op op("decayed_sum", {x});
-  // x[t] reaches every later y, so its gradient is the same recurrence from the other end.
+  // x[t] contributes to y[t] and every later y, so the gradient of x is the same scan of y's
+  // gradient, from the other end.
   return op.finish(scanned(x, rate, false), [rate](sg::autograd::Backward& back) {
     back.add_grad(0, scanned(back.grad(), rate, true));
   });

@@ -4,7 +4,8 @@
 
 struct CUstream_st;  // NOLINT(readability-identifier-naming): cudaStream_t points to it
 
-/// The recurrence over the rows of a contiguous matrix, from the left or from the right.
+/// The arguments of a scan, which computes y[t] = x[t] + rate * y[t - 1] along each row of a
+/// contiguous matrix [rows, steps]. With `from_right` it starts at the end of each row.
 template <class T>
 struct Scan {
   const T* x;
@@ -15,6 +16,6 @@ struct Scan {
   bool from_right;
 };
 
-/// Queues it on a GPU. Returns null, or what went wrong.
+/// Queues the scan's kernel on `stream`. Returns null, or an error message.
 template <class T>
 const char* scan_on_gpu(const Scan<T>& scan, CUstream_st* stream);

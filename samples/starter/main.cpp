@@ -1,5 +1,5 @@
-// Learns a noisy sine under any layout. Try --help, or: starter --ranks 3 --strategy fsdp --save
-// run
+// Learns a noisy sine under any parallel layout. Try --help, or:
+//   starter --ranks 3 --strategy fsdp --save run
 
 #include <shardgrad/shardgrad.h>
 
@@ -15,7 +15,8 @@ struct Block : nn::Module {
   nn::Handle<nn::Linear> down = add<nn::Linear>("down", 48, 16);
 };
 
-// A plain forward(x) would do. The stage is only for --pp, and the plans for --tp and --pp.
+// A plain forward(x) is enough for data parallelism. The `stage` argument and `pipeline_plan` are
+// only for pipelines (--pp), and `tensor_plan` is only for tensor parallelism (--tp).
 struct Net : nn::Module {
   explicit Net(bool recompute) : recompute(recompute) {}
 

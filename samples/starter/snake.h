@@ -2,8 +2,8 @@
 
 #include <shardgrad/shardgrad.h>
 
-/// x + sin²(x), an activation that suits periodic data. With a backward of its own it saves one
-/// tensor, where the formula would save two.
+/// x + sin²(x), an activation that suits periodic data. With a backward of its own it saves only
+/// `x`, where autograd would save two tensors for the same formula.
 inline shardgrad::Tensor snake(const shardgrad::Tensor& x) {
   shardgrad::autograd::Op op("snake", {x});
   op.save({x});

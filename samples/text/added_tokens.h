@@ -7,12 +7,13 @@
 
 namespace samples {
 
-/// A token that is found in the text before that is split, and is never merged.
+/// A token such as <|endoftext|>. It is looked for before the text is split into words, and is
+/// never merged with its neighbours.
 struct AddedToken {
   std::string text;
   std::int32_t id = 0;
-  bool normalized = false;  ///< looked for after the normalizer, and so after the others
-  bool lstrip = false;      ///< takes the space before it along
+  bool normalized = false;  ///< looked for in the normalized text, after the other added tokens
+  bool lstrip = false;      ///< it swallows the white space before it
   bool rstrip = false;
 };
 
@@ -27,7 +28,8 @@ class AddedTokens {
   void add(const AddedToken& token);
   bool empty() const { return tokens_.empty(); }
   bool any_lstrip() const { return any_lstrip_; }
-  /// Unless the text `ends` here, it stops without a token where more text could complete one.
+  /// `ends` says that no more text follows. If it is false and more text could complete a token,
+  /// the match has the start of that token, and a null `token`.
   Match find(std::string_view text, bool ends) const;
 
  private:

@@ -6,8 +6,9 @@
 
 namespace samples {
 
-/// Call it before running the model of a `folder` without a tokenizer on bytes, unasked. It refuses
-/// where that would make no sense, and otherwise returns a warning.
+/// For a model whose `folder` has no tokenizer, when the user has not asked for bytes. Returns a
+/// warning that text will be read as bytes. Throws for a Llama or Qwen whose vocabulary is clearly
+/// not one of bytes.
 inline std::string fall_back_to_bytes(const std::filesystem::path& folder,
                                       const DecoderConfig& config) {
   constexpr std::int64_t too_many_for_bytes = 1000;

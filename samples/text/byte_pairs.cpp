@@ -11,7 +11,8 @@ namespace {
 
 constexpr unsigned spelling_letters = 324;
 
-/// Visible Latin-1 letters stand for themselves, and the other bytes for the letters from 256 on.
+/// For each letter of GPT-2's spelling, the byte that it stands for, or -1. Visible Latin-1 letters
+/// stand for themselves, and the letters from 256 on stand for the remaining bytes.
 constexpr std::array<int, spelling_letters> bytes_by_letter() {
   std::array<int, spelling_letters> bytes{};
   bytes.fill(-1);
@@ -22,13 +23,14 @@ constexpr std::array<int, spelling_letters> bytes_by_letter() {
   return bytes;
 }
 
-/// Nothing if the token has other letters, as a special one may.
+/// The bytes that a token's letters stand for. It returns nothing if the token has a letter outside
+/// GPT-2's spelling, as a special token may.
 std::optional<std::string> bytes_spelt(const std::string& token) {
   static constexpr std::array letters = bytes_by_letter();
   std::string bytes;
   for (std::size_t at = 0; at < token.size(); ++at) {
     unsigned code = static_cast<unsigned char>(token[at]);
-    // In UTF-8 each of them takes one byte or two.
+    // In UTF-8, each letter of GPT-2's spelling takes one byte or two.
     if (code >= 0x80) code = (code & 0x3FU) << 6U | (token[++at] & 0x3FU);
     if (code >= letters.size() || letters[code] < 0) return std::nullopt;
     bytes += static_cast<char>(letters[code]);
@@ -96,7 +98,8 @@ void BytePairs::encode(std::string_view word, std::vector<std::int32_t>& ids) co
     const bool fused = std::exchange(after_unknown, unknown) && unknown && options_.fuse_unknown;
     const std::int32_t id = unknown ? options_.unknown : byte_ids_[byte];
     if (id < 0 || fused) continue;
-    // What no merge can join is merged apart, which is quicker.
+    // No merge can join these two bytes, so the ids before them are merged now. Several short runs
+    // are quicker to merge than one long run.
     if (ids.size() > first && !seams_[seam_of(ids.back(), id)]) {
       merge(ids, first);
       first = ids.size();
@@ -106,7 +109,8 @@ void BytePairs::encode(std::string_view word, std::vector<std::int32_t>& ids) co
   merge(ids, first);
 }
 
-// A linked list and a queue of possible merges, so that a very long word is not quadratic.
+// The tokens form a linked list, and the possible merges wait in a priority queue. So the time for
+// a very long word does not grow with the square of its length.
 void BytePairs::merge(std::vector<std::int32_t>& ids, std::size_t first) const {
   if (ids.size() < first + 2) return;
   require(ids.size() - first < 1U << 31U, "the text has a word of more than 2 GiB");
@@ -114,13 +118,14 @@ void BytePairs::merge(std::vector<std::int32_t>& ids, std::size_t first) const {
     std::int32_t id;  // -1 once it has been merged into the one before
     std::int32_t previous;
     std::int32_t next;
-    const Rule* rule;  // that joins it to the next
+    const Rule* rule;  // the rule that merges it with the next piece, if any
   };
   // Kept between calls, since most words are too short to pay for an allocation.
   thread_local std::vector<Piece> kept_pieces;
   thread_local std::vector<std::uint64_t> kept_queue;
   std::vector<Piece>& pieces = kept_pieces;
-  std::vector<std::uint64_t>& queue = kept_queue;  // a priority in the high half, and a place
+  // A rule's priority in the high half, and a piece's index in the low half.
+  std::vector<std::uint64_t>& queue = kept_queue;
   const auto end = static_cast<std::int32_t>(ids.size() - first);
   pieces.resize(end);
   for (std::int32_t i = 0; i < end; ++i) pieces[i] = {ids[first + i], i - 1, i + 1, nullptr};
@@ -144,7 +149,7 @@ void BytePairs::merge(std::vector<std::int32_t>& ids, std::size_t first) const {
     const auto i = static_cast<std::int32_t>(queue.back());
     queue.pop_back();
     Piece& piece = pieces[i];
-    // A neighbour may have changed since.
+    // Skip an entry if its piece, or the next one, has been merged since it was queued.
     if (piece.id < 0 || piece.rule == nullptr || piece.rule->priority != priority) continue;
     pieces[piece.next].id = -1;
     piece.id = piece.rule->result;

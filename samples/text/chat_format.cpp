@@ -34,8 +34,9 @@ std::pair<std::string, std::string> find_template(const std::filesystem::path& f
   return {found, folder / "tokenizer_config.json"};
 }
 
-/// Qwen3 finds the user's last turn with a loop of its own, which is known by its words. Returns
-/// whether it is the early one, in which a tool's answer need not fill the turn.
+/// Qwen3's template finds the user's last turn with a second loop, which `TemplateOutline` cannot
+/// follow. This recognises the known versions of that loop, and replaces them by one statement.
+/// Returns true for the early version, in which a tool's answer need not fill its turn.
 bool replace_search_for_last_query(std::vector<Statement>& statements) {
   const auto replace = [&](const char* loop, const std::string& is_query) {
     const std::vector<Statement> search = template_statements(
@@ -64,7 +65,7 @@ bool replace_search_for_last_query(std::vector<Statement>& statements) {
       "not('<tool_response>' in message.content and '</tool_response>' in message.content)");
 }
 
-/// All that a known template may ask about a message.
+/// One combination of answers to everything that a supported template may ask about a message.
 struct Situation {
   std::string first_role = "user";
   std::string role = "user";
@@ -77,7 +78,7 @@ struct Situation {
   bool prompting = false;
 
   std::string content() const { return first ? "messages[0].content" : "message.content"; }
-  /// Where Qwen3 takes the thoughts from; empty if there are none.
+  /// The template expression from which Qwen3 takes the thoughts; empty if there are none.
   std::string thoughts(bool reads_field) const {
     if (has_field && reads_field) return "message.reasoning_content";
     if (!has_think_tag) return "";
@@ -129,7 +130,8 @@ TemplateOutline::Facts constant_facts(const nlohmann::json& config) {
   return facts;
 }
 
-/// Guesses a format from a few outlines of a template, and then checks it against all of them.
+/// Guesses a format from a template's outlines in a few situations, and then checks that the format
+/// matches the outline in every situation.
 class Recogniser {
  public:
   Recogniser(const std::string& text, const std::string& file, const nlohmann::json& config)
@@ -218,7 +220,8 @@ class Recogniser {
     return format;
   }
 
-  /// What stands between the header and the end mark. `ChatTemplate` does this to real words.
+  /// The outline of what stands between a turn's header and its end mark. `ChatTemplate::turns`
+  /// applies the same rules to real messages.
   static std::string words(const ChatFormat& format, const Situation& situation) {
     std::string content = situation.content();
     if (situation.role != "assistant" || format.thoughts == ChatFormat::Thoughts::untouched)

@@ -6,15 +6,16 @@
 
 namespace samples {
 
-/// All that a known chat template does. A turn is `open`, the role, `close`, the words, `end` and
-/// `after_end`.
+/// A description of everything that a supported chat template does. A turn is written as `open`,
+/// the role, `close`, the message's words, `end` and `after_end`.
 struct ChatFormat {
   /// What happens to an assistant's `<think>…</think>`.
   enum class Thoughts : std::uint8_t {
     untouched,
-    /// As in Qwen3: dropped up to the user's last turn, and always there in the last turn of all.
+    /// As in Qwen3: it is dropped from the turns before the user's last one. An assistant's turn
+    /// that ends the conversation always gets one, even if it is empty.
     only_latest,
-    /// And taken from a message's reasoning_content, if it has one.
+    /// The same, but the thoughts come from a message's reasoning_content, if it has one.
     only_latest_or_field
   };
 
@@ -29,13 +30,15 @@ struct ChatFormat {
   std::string after_end;
   bool trims = false;
   Thoughts thoughts = Thoughts::untouched;
-  /// A user's turn that has `<tool_response>…</tool_response>` is passed over, and not only one
-  /// that has nothing else.
+  /// The search for the user's last turn skips tools' answers. If this is set, any turn that
+  /// contains `<tool_response>…</tool_response>` is such an answer, and otherwise only a turn that
+  /// starts and ends with those tags.
   bool tool_answers_anywhere = false;
-  std::string before_system;   ///< all that precedes the words of a first, system message
-  std::string without_system;  ///< all that precedes any other first turn
+  std::string before_system;   ///< the text before the words of an opening system message
+  std::string without_system;  ///< the text before the first turn if it is not the system's
+  /// The text after the last turn.
   std::string ending;
-  std::string prompt;  ///< the ending when the assistant is to answer
+  std::string prompt;  ///< replaces `ending` when the assistant is to answer next
 };
 
 }  // namespace samples

@@ -22,7 +22,7 @@ bool is_tool_answer(const std::string& text, bool anywhere) {
   return text.find(start) != std::string::npos && text.find(end) != std::string::npos;
 }
 
-/// The number of the user's last message that is not a tool's answer, or else of the last of all.
+/// The index of the user's last message that is not a tool's answer, or else of the last message.
 std::size_t last_query(const std::vector<Message>& messages, const ChatFormat& format) {
   for (std::size_t i = messages.size(); i-- > 0;) {
     if (messages[i].role == "user" &&
@@ -61,7 +61,7 @@ ChatTemplate::ChatTemplate(const std::filesystem::path& folder, const Tokenizer&
   end_of_turn_ = *tokenizer.mark(format_.end);
 }
 
-// The first includes what the template puts before it.
+// The text of each turn. The first turn includes whatever the template writes before it.
 std::vector<std::string> ChatTemplate::turns(const std::vector<Message>& messages) const {
   using enum ChatFormat::Thoughts;
   const std::size_t query = last_query(messages, format_);

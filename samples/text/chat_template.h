@@ -25,11 +25,11 @@ class ChatTemplate {
   /// Refuses a template that is neither ChatML nor Llama 3's.
   ChatTemplate(const std::filesystem::path& folder, const Tokenizer& tokenizer);
 
-  /// One turn of the user's, and the start of the answer.
+  /// The ids of a conversation of one user's turn, up to where the assistant's answer starts.
   std::vector<std::int32_t> prompt(const std::string& user_text) const;
   std::int32_t end_of_turn() const { return end_of_turn_; }
-  /// Learned are the assistant's words and their end mark, from message `first_learned` on.
-  /// `encoder` is one of the same tokenizer.
+  /// Marks as learned the assistant's words and their end marks, from message `first_learned` on.
+  /// `encoder` must have been made from this template's tokenizer.
   MarkedIds encode(const std::vector<Message>& messages, std::size_t first_learned,
                    TextEncoder& encoder, const std::string& source) const;
 

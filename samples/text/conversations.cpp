@@ -17,7 +17,8 @@ void for_each_line(const std::filesystem::path& file, bool in_folder, const auto
   std::int64_t number = 0;
   const auto finish = [&] {
     ++number;
-    if (line.starts_with("\xEF\xBB\xBF")) line.erase(0, 3);  // where files were joined
+    // A byte-order mark, left where files were joined.
+    if (line.starts_with("\xEF\xBB\xBF")) line.erase(0, 3);
     if (line.find_first_not_of(" \t") != std::string::npos) visit(line, number);
     line.clear();
   };
@@ -32,7 +33,8 @@ void for_each_line(const std::filesystem::path& file, bool in_folder, const auto
   finish();
 }
 
-/// Tables that are saved as JSON have null, or an empty value, where a row has none.
+/// Whether `key` is present and not empty. A table that is saved as JSON has null, or an empty
+/// value, in the columns that a row does not use.
 bool has_value(const nlohmann::json& object, const char* key) {
   if (!object.contains(key)) return false;
   const nlohmann::json& value = object[key];
@@ -107,7 +109,8 @@ class LineEncoder {
     return ids;
   }
 
-  /// The completion starts at the first id that the prompt alone does not have.
+  /// Encodes prompt and completion as one text. The ids to learn start where that text's ids first
+  /// differ from those of the prompt alone.
   MarkedIds encode_pair(const std::string& prompt, std::string completion,
                         const std::string& where) {
     if (!tokenizer_.is_bytes()) {

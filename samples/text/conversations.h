@@ -10,24 +10,27 @@ namespace samples {
 /// JSON Lines of {"messages": …} or {"prompt": …, "completion": …}, with a sample for each line.
 class Conversations {
  public:
-  /// The target where there is no loss.
+  /// The target at positions that add nothing to the loss.
   static constexpr std::int64_t ignored = -100;
 
-  /// A folder stands for the files below it. A sample is cut to `context` inputs, which is one id
-  /// more. The folder's chat template is read only if a line has messages.
+  /// A folder in `paths` stands for the files below it. A conversation is cut to `context` + 1 ids,
+  /// which give `context` inputs. The chat template of `model_folder` is read only if a line has
+  /// messages.
   Conversations(const std::vector<std::string>& paths, const Tokenizer& tokenizer,
                 const std::filesystem::path& model_folder, std::int64_t context);
 
   std::int64_t size() const { return std::ssize(*samples_); }
-  /// How many were cut, and how many have nothing left to learn.
+  /// How many conversations were cut to the context.
   std::int64_t cut() const { return cut_; }
+  /// How many conversations have no target left to learn.
   std::int64_t without_targets() const { return without_targets_; }
   std::uint32_t checksum() const { return checksum_; }
   std::int32_t largest_id() const { return largest_id_; }
-  /// The last ids of the answers.
+  /// The ids with which the conversations' last answers end.
   const std::set<std::int32_t>& end_ids() const { return end_ids_; }
 
-  /// Inputs and their successors as int64, padded on the right to the longest that is fetched.
+  /// The conversations from `first` to `end`, as int64 inputs and their next ids as targets. The
+  /// samples that are fetched together are padded on the right to the longest of them.
   sg::dist::Dataset samples(std::int64_t first, std::int64_t end) const;
 
  private:

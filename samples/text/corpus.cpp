@@ -89,7 +89,8 @@ bool starts_like_conversations(const fs::path& file) {
 
 Corpus::Corpus(const std::vector<std::string>& paths, const std::string& format,
                const Tokenizer& tokenizer) {
-  // A process may have about 65,000 mappings, and many ranks may be its threads.
+  // Only the first files stay mapped. A process may have about 65,000 mappings in all, and ranks
+  // that are threads share that limit.
   constexpr std::size_t kept_mappings = 256;
   const bool is_text = format == "text";
   IdLayout plain;
@@ -117,7 +118,7 @@ bool Corpus::would_read(const std::string& path, const std::string& output) {
   std::error_code absent;
   const auto is_output = [&](const fs::path& file) { return equivalent(file, output, absent); };
   if (!fs::is_directory(path, absent)) return is_output(path);
-  // ".." starts with a dot like a hidden name, and the folder's files include neither.
+  // A path outside the folder starts with "..", so the test for hidden names leaves it out too.
   const fs::path below = fs::relative(fs::absolute(output), path, absent);
   const auto is_left_out = [](const fs::path& name) {
     return name != "." && name.string().starts_with('.');
@@ -167,7 +168,7 @@ std::uint32_t Corpus::survey(std::int64_t first, std::int64_t end, std::int64_t 
   std::uint32_t checksum = 0;
   std::vector<std::int64_t> ids;
   const auto read = [&](const File& file, std::int64_t from, std::int64_t to) {
-    // A mapping of its own, which leaves nothing resident.
+    // A temporary mapping, so that the pages read here do not stay in this process's memory.
     const sg::Tensor all = file.mapped ? map_ids(file.path, file.layout) : file.ids;
     ids.clear();
     const std::span bytes = read_ids(all, file.layout, from, to, file.path, ids);

@@ -15,9 +15,10 @@ namespace samples {
 /// The tokens of several files, one after the other.
 class Corpus {
  public:
-  /// A folder stands for the files below it, sorted by path, without hidden ones. `format` is text,
-  /// or else bytes, uint16 or int32: ids as they lie in the files, which are mapped and not read.
-  /// Except under bytes, a .npy and a file with llm.c's header are known by how they start.
+  /// A folder stands for the files below it, sorted by path, without hidden ones. `format` is
+  /// "text", which is tokenized, or "bytes", "uint16" or "int32" for files that hold ids of that
+  /// type. Files of ids are mapped into memory and not read. Unless the format is "bytes", a .npy
+  /// or a file with llm.c's header is recognised by its first bytes, and its header gives the type.
   Corpus(const std::vector<std::string>& paths, const std::string& format,
          const Tokenizer& tokenizer);
 
@@ -30,15 +31,15 @@ class Corpus {
       const std::vector<std::string>& paths);
 
   std::int64_t size() const { return ends_.empty() ? 0 : ends_.back(); }
-  /// As int64.
+  /// The `count` ids from `first` on, as int64.
   sg::Tensor tokens(std::int64_t first, std::int64_t count) const;
-  /// The tokens from `first` to `end`, as samples of `context` inputs and their successors. Taking
-  /// one throws if it has an id that the model lacks.
+  /// The tokens from `first` to `end`, as samples of `context` inputs with the next ids as targets.
+  /// Fetching a sample throws if it has an id outside the model's `vocab`.
   sg::dist::Dataset samples(std::int64_t first, std::int64_t end, std::int64_t context,
                             std::int64_t vocab) const;
 
-  /// Reads the tokens from `first` to `end`, but at most 2^26, so that a large corpus starts at
-  /// once. It throws if one is an id that the model lacks, and returns their checksum.
+  /// Checks that the ids from `first` to `end` are within the model's `vocab`, and returns their
+  /// checksum. It stops after 2^26 ids, so that training on a large corpus can start at once.
   std::uint32_t survey(std::int64_t first, std::int64_t end, std::int64_t vocab) const;
 
  private:
@@ -46,10 +47,13 @@ class Corpus {
     std::filesystem::path path;
     IdLayout layout;
     bool mapped = true;
-    sg::Tensor ids;  // as bytes, or a text's as int32; undefined if it is mapped for each use
+    // The file's bytes, or a tokenized text's ids as int32. It is undefined if the file is mapped
+    // anew for each use.
+    sg::Tensor ids;
   };
 
-  /// Calls `visit` with each file that has some of these tokens, their start in it and their end.
+  /// Calls `visit(file, start, end)` for each file that has some of these tokens. `start` and `end`
+  /// count tokens within that file.
   void for_each_part(std::int64_t first, std::int64_t count, const auto& visit) const;
 
   std::vector<File> files_;

@@ -20,14 +20,15 @@ class EncoderStage {
       if (used < part.size()) held_ = part.substr(used);
     } else {
       held_ += part;
-      if (!ends && held_.size() < 2 * undecided_) return;  // or a long word would be quadratic
+      if (!ends && held_.size() < 2 * undecided_) return;  // else a long word takes quadratic time
       held_.erase(0, pass_on(held_, ends));
     }
     undecided_ = held_.size();
   }
 
  private:
-  /// Returns how many bytes it is done with, which is all of them if the piece `ends`.
+  /// Passes text to the next stage, and returns how many bytes it has used. If the piece `ends`,
+  /// that is all of them.
   virtual std::size_t pass_on(std::string_view text, bool ends) = 0;
 
   std::string held_;
@@ -148,7 +149,8 @@ class PrefixSpaceStage : public EncoderStage {
   bool at_start_ = true;
 };
 
-/// Remembers the ids of short words. Each has one place in a table, and takes it over from another.
+/// The final stage, which turns words into ids. It caches the ids of short words in a hash table,
+/// where a new word replaces the word that had its slot.
 class WordStage : public EncoderStage {
  public:
   WordStage(const BytePairs& pairs, Ids& ids) : pairs_(pairs), ids_(ids) {}

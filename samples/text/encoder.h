@@ -11,8 +11,8 @@ namespace samples {
 
 class EncoderStage;
 
-/// Encodes one text after another, for one thread. A text may come in parts that are cut anywhere,
-/// and gets the same ids. Memory grows with the longest word, and not with the text.
+/// Encodes one text after another, for one thread. A text may come in parts, and gets the same ids
+/// wherever it is cut. Memory grows with the longest word, and not with the text.
 class TextEncoder {
  public:
   explicit TextEncoder(Tokenizer tokenizer);
@@ -20,8 +20,8 @@ class TextEncoder {
   TextEncoder& operator=(const TextEncoder&) = delete;
   ~TextEncoder();
 
-  /// Returns the ids that are certain so far, and all the rest if the text `ends` with this part.
-  /// `source` names the text in errors, after which the encoder is of no more use.
+  /// Returns the new ids that no later part can change, or all remaining ids if the text `ends`
+  /// with this part. `source` names the text in errors. After an error the encoder cannot be used.
   std::vector<std::int32_t> encode(std::string_view part, const std::string& source,
                                    bool ends = true);
 
@@ -29,7 +29,8 @@ class TextEncoder {
   Tokenizer tokenizer_;
   std::string source_;
   std::vector<std::int32_t> ids_;
-  std::vector<std::unique_ptr<EncoderStage>> stages_;  // the text enters the last
+  // Text flows from the last stage to the first.
+  std::vector<std::unique_ptr<EncoderStage>> stages_;
 };
 
 }  // namespace samples

@@ -76,7 +76,7 @@ std::string TextReader::next() {
   } else {
     offset_ += text.size();
   }
-  if (!done() && text.ends_with('\r')) {  // it is read again, with what follows it
+  if (!done() && text.ends_with('\r')) {  // the next part reads it, with any '\n' after it
     text.pop_back();
     offset_ -= utf16_ ? 2 : 1;
   }

@@ -8,11 +8,11 @@
 
 namespace samples {
 
-/// Its first `most` bytes.
+/// The file's bytes, or only the first `most` of them.
 std::string read_file(const std::filesystem::path& path, std::size_t most = std::string::npos);
 
-/// Reads a file in parts, as UTF-8 without a byte-order mark and with Unix line ends, also from
-/// UTF-16 that has a mark. A part may end within a letter.
+/// Reads a text file in parts, and returns them as UTF-8 with Unix line ends and no byte-order
+/// mark. The file may be UTF-8, or UTF-16 with a byte-order mark. A part may end within a letter.
 class TextReader {
  public:
   explicit TextReader(const std::filesystem::path& path);
@@ -21,7 +21,7 @@ class TextReader {
   std::string next();
 
  private:
-  /// Decodes the whole letters of UTF-16, and moves past them.
+  /// Converts the complete letters in `bytes` from UTF-16 to UTF-8, and moves `offset_` past them.
   std::string decode(std::string bytes);
 
   std::filesystem::path path_;
@@ -31,9 +31,9 @@ class TextReader {
   std::shared_ptr<void> utf16_;  // iconv's converter, or null
 };
 
-/// All that a `TextReader` gives.
+/// The whole file, as a `TextReader` converts it.
 std::string read_text(const std::filesystem::path& path);
-/// A JSON object. `source` names it in errors.
+/// Parses text that must be a JSON object. `source` names the text in errors.
 nlohmann::json parse_json(std::string text, const std::string& source);
 nlohmann::json read_json(const std::filesystem::path& path);
 

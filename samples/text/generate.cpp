@@ -10,7 +10,8 @@ using Clock = std::chrono::steady_clock;
 
 /// Sets to 0 all but the largest probabilities that together reach `share`.
 sg::Tensor keep_nucleus(const sg::Tensor& probabilities, double share) {
-  // Those below this floor add up to less than the rest, so only a few need sorting.
+  // The probabilities below this floor add up to less than 1 - share, so none of them is kept.
+  // Dropping them first leaves only a few to sort.
   const double floor = (1 - share) / static_cast<double>(probabilities.numel());
   std::vector<double> sorted = probabilities.to_vector<double>();
   double least = std::ranges::max(sorted);
@@ -43,8 +44,9 @@ Continuation generate(const DistributedDecoder& model, std::vector<std::int64_t>
   require(!prompt.empty() || options.tokens == 0, "the prompt is empty");
   const sg::NoGrad no_grad;
   model->eval();
-  // What the cache holds was computed at other positions once the window has moved, so a full
-  // window starts again. GPT-2 then sees all that fits, at the price of a window for each token.
+  // Cached keys and values belong to fixed positions, so they cannot slide along with the context.
+  // When the context is full, the cache is rebuilt from the last `kept` tokens. Llama and Qwen keep
+  // half a context. GPT-2 keeps a whole one, and so rebuilds its cache for every further token.
   const std::int64_t kept = model->config.is_gpt2() ? options.context : (options.context + 1) / 2;
   const auto started = Clock::now();
   auto first_token = started;

@@ -12,35 +12,36 @@ struct GenerateOptions {
   std::int64_t tokens;
   /// The most tokens that the model sees at once.
   std::int64_t context;
-  /// Only this many of the model's ids are drawn from.
+  /// Only ids below this number are drawn.
   std::int64_t vocab;
-  /// With 0, always the likeliest token.
+  /// Divides the logits. With 0, the likeliest token is always chosen.
   double temperature = 0.8;
-  /// Draws among only this many of the likeliest; 0 for all.
+  /// Only this many of the likeliest tokens can be drawn; 0 for no limit.
   std::int64_t top_k = 0;
-  /// And of those, among the fewest that together have this probability.
+  /// After `top_k`, only the fewest tokens that together have this probability can be drawn.
   double top_p = 1;
-  /// Stops after one of these.
+  /// Generating stops after one of these ids.
   std::vector<std::int64_t> end_ids;
-  /// Stops early after this long.
+  /// Generating stops early after this time.
   double seconds = 1e9;
 };
 
 struct Continuation {
   std::vector<std::int64_t> ids;
-  /// Whether the last is one of the `end_ids`.
+  /// Whether the last id is one of the `end_ids`.
   bool ended = false;
-  /// Without the first token, which waits for the whole prompt, unless that is the only one.
+  /// Leaves out the first token, whose time includes the whole prompt, unless it is the only token.
   double tokens_per_second = 0;
 };
 
-/// How many ids to draw from. Llama and Qwen may have a few that their tokenizer lacks, and as in
-/// transformers those take part. A GPT-2 may be running on bytes.
+/// How many ids to draw from. Llama and Qwen may have a few more ids than their tokenizer, and as
+/// in transformers those can be drawn too. GPT-2 is limited to its tokenizer's ids, because it may
+/// be running on bytes.
 inline std::int64_t drawable_ids(const DecoderConfig& config, const Tokenizer& tokenizer) {
   return config.is_gpt2() ? tokenizer.vocab() : config.vocab;
 }
 
-/// Every rank must call it, and gets rank 0's choices.
+/// Continues `prompt`. Every rank must call it, and all get the tokens that rank 0 draws.
 Continuation generate(const DistributedDecoder& model, std::vector<std::int64_t> prompt,
                       const GenerateOptions& options);
 

@@ -47,7 +47,8 @@ struct GptFlags {
 
   /// Returns an exit status if the program should stop.
   std::optional<int> parse(int argc, char** argv);
-  /// For the flags whose absence means something else than their default.
+  /// Whether the flag was on the command line. It is recorded only for the flags where leaving them
+  /// out differs from giving their default value.
   bool given(const std::string& flag) const { return given_flags.contains(flag); }
   bool is_chat() const { return data_format == "chat"; }
 

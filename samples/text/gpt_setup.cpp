@@ -50,7 +50,7 @@ void GptSetup::choose_model() {
   if (context > model.positions) {
     const std::string excess = fmt::format("--context {} is more than the {} positions of {}",
                                            context, model.positions, flags.init);
-    require(!model.is_gpt2(), "{}", excess);  // rotary positions have no end
+    require(!model.is_gpt2(), "{}", excess);  // rotary positions have no hard limit
     warnings_.push_back(excess);
   }
   const hugging_face::SettingsFile file("config.json", hugging_face::Json::parse(model.source));
@@ -80,7 +80,7 @@ void GptSetup::choose_tokenizer() {
   try {
     tokenizer = Tokenizer::load(init);
   } catch (const sg::Error& error) {
-    // Ids from elsewhere are the way to train a model whose tokenizer we do not implement.
+    // A model whose tokenizer we do not implement can still train on ids that another program made.
     if (!reads_ids || !flags.tokenizer.empty()) throw;
     warnings_.push_back(fmt::format("only files of ids can be read: {}", error.what()));
   }

@@ -10,16 +10,16 @@
 
 namespace samples {
 
-/// What train_gpt's flags and the folders that they name come to.
+/// The model, tokenizer and adapters that follow from train_gpt's flags and the folders they name.
 struct GptSetup {
   /// Refuses flags that do not go together.
   explicit GptSetup(GptFlags given);
 
   bool on_bytes() const { return tokenizer.is_bytes() && !reads_ids; }
-  /// As in `DecoderNotes`.
+  /// The value for `DecoderNotes::tokenizer`.
   std::string tokenizer_source() const;
   hugging_face::Export model_export() const;
-  /// On one rank: checks where the results will go, and warns of likely slips.
+  /// Call it on one rank. It checks the output paths, and warns of likely mistakes in the flags.
   void prepare_run() const;
 
   GptFlags flags;

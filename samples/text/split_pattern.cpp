@@ -15,7 +15,8 @@
 namespace samples {
 namespace {
 
-/// The members of a class for a Unicode category. Oniguruma has Unicode 16, and PCRE2 10.42 has 14.
+/// What to write inside [...] to match a Unicode category. Oniguruma knows Unicode 16 and PCRE2
+/// 10.42 only 14, so the newer letters are listed one by one.
 std::optional<std::string> category_members(std::string_view name) {
   static const std::map<std::string_view, std::string_view> added_since_14{
       {"Lu", "1C89 A7CB-A7CC A7DA A7DC 10D50-10D65"},
@@ -114,7 +115,8 @@ class Respelling {
     return take(1);
   }
 
-  /// Oniguruma also matches pairs of letters with one, as "ss" with "ß".
+  /// Takes a (?i:...) group. When it ignores case, Oniguruma can match a pair of letters with one
+  /// letter, as "ss" with "ß". PCRE2 cannot, so such pairs are refused.
   std::string caseless_group() {
     std::string body(rest_.substr(4, rest_.find(')') - 4));
     for (char& letter : body) letter = std::tolower(static_cast<unsigned char>(letter));
@@ -161,7 +163,7 @@ SplitPattern::SplitPattern(std::string_view expression, const std::string& sourc
   std::uint32_t matches_nothing = 0;
   pcre2_pattern_info(code_.get(), PCRE2_INFO_MATCHEMPTY, &matches_nothing);
   require(matches_nothing == 0, "{} is not supported, since it can match an empty text", source);
-  // Where this fails, PCRE2 interprets the pattern.
+  // If the JIT compiler fails, PCRE2 interprets the pattern instead.
   pcre2_jit_compile(code_.get(), PCRE2_JIT_COMPLETE | PCRE2_JIT_PARTIAL_HARD);
   pcre2_set_match_limit(limits_.get(), std::numeric_limits<std::uint32_t>::max());
 }

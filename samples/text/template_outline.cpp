@@ -12,7 +12,7 @@ namespace {
 
 using Phrase = std::span<const std::string>;
 
-// Bytes that UTF-8 never has.
+// These bytes enclose a blank. They never occur in UTF-8, so no real text looks like a blank.
 constexpr char blank_start = '\xFE';
 constexpr char blank_end = '\xFF';
 
@@ -30,7 +30,7 @@ std::string spelling(Phrase phrase) {
   return text;
 }
 
-/// Where `word` first is outside brackets, or else the phrase's size.
+/// The index of the first `word` outside brackets, or the phrase's size if there is none.
 std::size_t find_word(Phrase phrase, std::string_view word) {
   int depth = 0;
   for (std::size_t at = 0; at < phrase.size(); ++at) {
@@ -41,7 +41,7 @@ std::size_t find_word(Phrase phrase, std::string_view word) {
   return phrase.size();
 }
 
-/// Says what phrases stand for, as far as the facts tell.
+/// Evaluates phrases as far as the facts allow. An unknown value becomes a blank.
 class Phrases {
  public:
   Phrases(TemplateOutline::Facts facts, const std::string& source)
@@ -143,7 +143,8 @@ class Phrases {
     return look_up(name + " is " + test);
   }
 
-  /// A name, a string or a bracket, and the attributes, indices, calls and filters after it.
+  /// Evaluates a name, a string or a bracket, with the attributes, indices, calls and filters that
+  /// follow it.
   std::string chain(Phrase phrase) const {
     std::size_t length = 1;
     std::string value;
@@ -224,13 +225,13 @@ TemplateOutline::TemplateOutline(const std::vector<Statement>& statements, Facts
                                  const std::string& source) {
   for (const char* name : {"true", "false", "none", "messages"}) facts[name] = blank(name);
   facts.insert({{"True", blank("true")}, {"False", blank("false")}, {"None", blank("none")}});
-  std::vector<Phrases> scopes{{std::move(facts), source}};  // what a loop sets stays in it
+  std::vector<Phrases> scopes{{std::move(facts), source}};  // a loop's variables end with it
   Branches branches;
   std::size_t depth_of_loop = 0;
   std::string* written = &before;
   for (const Statement& statement : statements) {
     Phrases& phrases = scopes.back();
-    // An `else` may also belong to the loop.
+    // Jinja also allows an `else` that belongs to the loop. That kind is refused.
     phrases.expect(statement[0] != "else" || written != &turn || branches.depth() > depth_of_loop,
                    statement);
     if (branches.follow(statement, phrases) || !branches.chosen()) continue;

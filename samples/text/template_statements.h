@@ -5,11 +5,12 @@
 
 namespace samples {
 
-/// The words of one of Jinja's tags. A string is a quote and then its letters, with no escapes.
+/// The words of one Jinja tag. A string is stored as an opening ' and its letters, with escapes
+/// resolved and no closing quote.
 using Statement = std::vector<std::string>;
 
-/// A chat template in one spelling: with no comments and no layout, `.role` for `['role']`, and
-/// `print` for whatever is written out. Errors start with `source`.
+/// Parses a chat template into a normal form: comments and layout are dropped, `['role']` becomes
+/// `.role`, and all output becomes a `print` statement. Error messages start with `source`.
 std::vector<Statement> template_statements(std::string text, const std::string& source);
 
 }  // namespace samples

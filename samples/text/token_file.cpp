@@ -22,7 +22,7 @@ static_assert(std::endian::native == std::endian::little);
 constexpr std::string_view npy_magic = "\x93NUMPY";
 constexpr std::int64_t llm_c_header = 1024;
 
-/// Missing bytes count as zeros.
+/// The little-endian number of `width` bytes at `at`. Missing bytes count as zeros.
 std::int64_t number_at(std::string_view bytes, std::size_t at, std::size_t width) {
   std::int64_t number = 0;
   if (at < bytes.size()) bytes.copy(reinterpret_cast<char*>(&number), width, at);
@@ -88,7 +88,7 @@ std::optional<IdLayout> find_id_layout(const fs::path& file) {
   if (magic != 20240520 && magic != 20240801) return std::nullopt;
   const bool narrow = magic == 20240520;
   const IdLayout layout{.offset = llm_c_header, .width = narrow ? 2 : 4};
-  // Only in the known versions is the next number sure to be the count.
+  // The third number is known to be the count of ids only in these versions of the header.
   if (number_at(start, 4, 4) == (narrow ? 1 : 7)) {
     expect_ids(file, layout, static_cast<double>(number_at(start, 8, 4)));
   } else {
@@ -101,7 +101,7 @@ std::optional<IdLayout> find_id_layout(const fs::path& file) {
 
 NpyWriter::NpyWriter(fs::path path, std::int64_t vocab)
     : path_(std::move(path)),
-      // Hidden, so that a folder of data never includes one that was left behind.
+      // The draft is a hidden file, so that one that is left behind is never read as data.
       draft_(path_.parent_path() /
              fmt::format(".{}.{:08x}.partial", path_.filename().string(), std::random_device()())),
       narrow_(vocab <= 1 << 16) {

@@ -12,12 +12,12 @@ namespace samples {
 /// How little-endian ids lie in a file, from `offset` to its end.
 struct IdLayout {
   std::int64_t offset = 0;
-  std::int64_t width = 1;  ///< bytes
+  std::int64_t width = 1;  ///< the bytes in one id
   bool is_signed = false;
 };
 
-/// That of a .npy, or of a file with one of llm.c's headers. Nothing for any other file. It throws
-/// if the file holds anything but the ids that its header announces.
+/// The layout of a .npy, or of a file with one of llm.c's headers. It returns nothing for any other
+/// file, and throws if the file holds anything but the ids that its header announces.
 std::optional<IdLayout> find_id_layout(const std::filesystem::path& file);
 
 /// Writes a .npy of the narrowest of uint16 and uint32 that has room for `vocab` ids. The file

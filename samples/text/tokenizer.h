@@ -15,7 +15,7 @@ struct TokenizerRules;
 /// Text to ids and back. By default each byte is its own id.
 class Tokenizer {
  public:
-  /// The files that may belong to one.
+  /// The files of a model folder that may belong to its tokenizer.
   static constexpr std::array file_names{"vocab.json",
                                          "merges.txt",
                                          "tokenizer.json",
@@ -37,16 +37,18 @@ class Tokenizer {
   /// What transformers puts before and after a text, such as Llama's first token.
   std::vector<std::int32_t> start_ids() const;
   std::vector<std::int32_t> end_ids() const;
-  /// The id of an added token that is just this text, and leaves the space around it alone.
+  /// The id of the added token with exactly this text, unless it strips the white space beside it.
   std::optional<std::int32_t> mark(const std::string& text) const;
-  /// Throws if it has more ids than a model. Bytes need only be those that occur.
+  /// Throws if the tokenizer has more ids than the model. A tokenizer of bytes always passes, since
+  /// only the bytes that occur in the data need to fit.
   void check_fits(std::int64_t model_vocab) const;
-  /// Adds no ids of its own. `source` names the text in errors. For many texts, a `TextEncoder` is
-  /// quicker.
+  /// Does not add `start_ids` or `end_ids`. `source` names the text in errors. For many texts, a
+  /// `TextEncoder` is quicker.
   std::vector<std::int32_t> encode(const std::string& text, const std::string& source) const;
-  /// "?" for an id that it lacks.
+  /// A token's bytes, or "?" if there is no such id.
   std::string bytes_of(std::int64_t id) const;
-  /// Safe to print: valid UTF-8 without control characters.
+  /// The text of `ids`, made safe to print: it is valid UTF-8, and ASCII control characters other
+  /// than line feeds and tabs become "?".
   std::string decode(const std::vector<std::int64_t>& ids) const;
 
  private:

@@ -12,7 +12,8 @@ nlohmann::json read_tokenizer_config(const std::filesystem::path& folder) {
   };
   nlohmann::json config = read("tokenizer_config.json");
   nlohmann::json names = read("special_tokens_map.json");
-  // The map is the older file, and has the last word only beside a config of its own age.
+  // special_tokens_map.json is the older of the two files. It overrides only an old config, which
+  // is one without added_tokens_decoder.
   if (config.contains("added_tokens_decoder")) std::swap(config, names);
   config.update(names);
   return config;

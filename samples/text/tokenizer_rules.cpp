@@ -20,7 +20,7 @@ using Json = nlohmann::json;
 constexpr const char* gpt2_end = "<|endoftext|>";
 constexpr const char* gpt2_words =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
-/// Digits goes by Rust's tables, which are those of Unicode 17.
+/// The pre_tokenizer Digits uses Rust's tables of digits, which are those of Unicode 17.
 constexpr const char* any_digit = R"([\p{N}\x{11DE0}-\x{11DE9}\x{16FF4}-\x{16FF6}])";
 
 /// Null if it is absent.
@@ -34,7 +34,8 @@ bool is_set(const Json& value) {
   return !(value.is_null() || value == false || value == 0);
 }
 
-/// The steps of a part of the pipeline. That is nothing, one step, or a Sequence under `list`.
+/// The steps of one part of tokenizer.json, such as its normalizer. A part is null, one step, or a
+/// Sequence that has its steps under the key `list`.
 std::vector<Json> steps_of(const Json& part, const char* list) {
   if (part.is_null()) return {};
   if (part.at("type") != "Sequence") return {part};
@@ -92,7 +93,8 @@ class RulesReader {
          {"byte_fallback", "dropout", "continuing_subword_prefix", "end_of_word_suffix"})
       expect(!is_set(setting(model, name)), name, setting(model, name));
     expect(setting(json, "truncation").is_null(), "truncation", setting(json, "truncation"));
-    const Json& padding = setting(json, "padding");  // to a batch's longest leaves one text alone
+    // Padding to the longest text of a batch is allowed, since it leaves a single text alone.
+    const Json& padding = setting(json, "padding");
     expect(padding.is_null() || (setting(padding, "strategy") == "BatchLongest" &&
                                  !is_set(setting(padding, "pad_to_multiple_of"))),
            "padding", padding);
@@ -104,7 +106,8 @@ class RulesReader {
     for (const Json& step : steps_of(setting(json, "post_processor"), "processors"))
       read_post_processor(step);
     read_model(model);
-    // Like tokenizers, this numbers the added tokens itself.
+    // Like Hugging Face's tokenizers library, this ignores the file's ids for added tokens, and
+    // numbers them itself.
     for (const Json& token : setting(json, "added_tokens")) add(token, std::nullopt);
     for (const auto& [id, token] : configured_tokens()) add(token, std::nullopt);
     add_named_tokens();
@@ -211,7 +214,8 @@ class RulesReader {
     return tokens;
   }
 
-  /// transformers keeps whole whatever a setting names as a special token.
+  /// transformers treats any token that a setting names as special, such as eos_token, as an added
+  /// token.
   void add_named_tokens() {
     expect(!is_set(setting(config_, "split_special_tokens")), "split_special_tokens", true);
     const auto add_known = [&](const Json& token) {
@@ -224,8 +228,8 @@ class RulesReader {
     }
   }
 
-  /// These files do not say how the text is split. That is up to the class, and only GPT-2's is
-  /// known here.
+  /// Reads vocab.json and merges.txt. They do not say how text is split into words. That depends on
+  /// transformers' tokenizer class, and only GPT-2's class is implemented here.
   void read_classic_files() {
     Json kind = setting(config_, "tokenizer_class");
     if (kind.is_null() && exists(folder_ / "config.json"))
@@ -267,7 +271,8 @@ class RulesReader {
       made.insert(merges.back().first + merges.back().second);
     }
     rules_.pairs.emplace(ids_, merges, BytePairs::Options(), file);
-    // The first merge that a cut file has lost would have joined two tokens into a third.
+    // Detects a truncated merges.txt: the vocabulary then has a token that no merge makes, although
+    // it is two other tokens joined.
     for (const std::string& token : std::views::keys(ids_)) {
       if (made.contains(token) || added_.contains(token)) continue;
       for (std::size_t at = 1; at < token.size(); ++at)

@@ -11,7 +11,7 @@
 
 namespace samples {
 
-/// What the files of a byte-level BPE tokenizer say, in the order in which it is applied.
+/// The steps that a byte-level BPE tokenizer's files describe, in the order in which they apply.
 struct TokenizerRules {
   /// Cuts each piece of the text into the matches of a pattern and the gaps between them.
   struct Split {
@@ -27,7 +27,7 @@ struct TokenizerRules {
   bool nfc = false;
   AddedTokens normalized_tokens;
   std::vector<Split> splits;
-  bool prefix_space = false;  ///< for each piece so far that starts with none
+  bool prefix_space = false;  ///< puts a space before each piece that does not start with one
   std::optional<Split> last_split;
   std::optional<BytePairs> pairs;
 

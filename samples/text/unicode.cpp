@@ -23,8 +23,9 @@ Letter letter_at(std::string_view text, std::size_t at) {
   return letter;
 }
 
-/// Letters that NFC must pass over, and never look across. All but one came after Unicode 9.
-/// The other is U+11A7, which utf8proc drops after a Hangul syllable.
+/// Letters that NFC must leave unchanged, and across which it must not combine or reorder others.
+/// All but one are newer than Unicode 9. That one is U+11A7, which utf8proc drops after a Hangul
+/// syllable.
 bool is_left_alone(std::int32_t code) {
   using Range = std::pair<std::int32_t, std::int32_t>;
   static constexpr auto ranges = std::to_array<Range>(
@@ -40,7 +41,8 @@ bool is_left_alone(std::int32_t code) {
 
 int combining_class(std::int32_t code) { return utf8proc_get_property(code)->combining_class; }
 
-/// Marks of one class keep their order. utf8proc's own sort is quadratic.
+/// Sorts marks by combining class, and keeps the order within a class. utf8proc's own sort takes
+/// quadratic time.
 void sort_marks(std::span<std::int32_t> marks) {
   if (marks.size() < 2) return;
   std::map<int, std::vector<std::int32_t>> by_class;
@@ -49,7 +51,7 @@ void sort_marks(std::span<std::int32_t> marks) {
     next = std::ranges::copy(group.second, next).out;
 }
 
-/// Appends decomposed letters as NFC, and clears them.
+/// Composes the decomposed `codes` into NFC, appends them to `text`, and clears `codes`.
 void compose_into(std::string& text, std::vector<std::int32_t>& codes) {
   if (codes.empty()) return;
   for (auto mark = codes.begin(); mark != codes.end();) {
@@ -119,7 +121,8 @@ std::string to_nfc(std::string_view text) {
   while (!text.empty()) {
     const std::size_t mark = std::ranges::find_if(text, may_change) - text.begin();
     if (mark == text.size()) return normal.append(text);
-    std::size_t at = mark == 0 ? 0 : letter_start(text, mark - 1);  // the letter that it may join
+    // The letter that the mark may join.
+    std::size_t at = mark == 0 ? 0 : letter_start(text, mark - 1);
     normal += text.substr(0, at);
     do {
       const Letter letter = letter_at(text, at);

@@ -4,7 +4,7 @@
 
 namespace samples {
 
-/// The share of the targets that have the largest of their logits.
+/// The fraction of the targets whose class has the largest logit.
 inline sg::training::Metrics accuracy(const sg::Tensor& logits, const sg::Tensor& targets) {
   return {{"test_accuracy", (sg::argmax(logits, -1) == targets).to(sg::float64).mean()}};
 }

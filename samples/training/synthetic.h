@@ -4,7 +4,7 @@
 
 #include "training/require.h"
 
-// Made-up data. A sample is a function of the seed and its index, so every rank sees the same.
+// Made-up data. A sample depends only on the seed and its index, so all ranks see the same dataset.
 namespace samples {
 
 /// Random features from 0 to 1, with random labels.

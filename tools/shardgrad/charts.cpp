@@ -115,7 +115,8 @@ std::string memory_chart(const RankSummary& rank, double step_length, double len
   const Scale x = across(0, length);
   const Scale y{0, most_bytes, height, top};
   std::string areas;
-  // Each area reaches down to the axis, and the lower ones are painted over it.
+  // The stack is drawn from the top. Each area reaches down to the axis, and the next one covers
+  // its lower part.
   for (std::size_t kinds = memory_kinds.size(); kinds > 0 && !rank.memory.empty(); --kinds) {
     std::string path = fmt::format("M{:.1f},{}", x(rank.memory[0].time), height);
     for (const MemorySample& sample : rank.memory) {

@@ -12,8 +12,8 @@ namespace tools {
 std::string escaped(const std::string& text);
 std::string bytes_text(double bytes);
 
-/// `length` is the time that the width stands for, and `most_bytes` the memory that the height
-/// does.
+/// In these charts, the full width stands for the time `length`, and the full height of a memory
+/// chart for `most_bytes`.
 std::string timeline_chart(const TraceSummary& trace, double length);
 std::string memory_chart(const RankSummary& rank, double step_length, double length,
                          double most_bytes);

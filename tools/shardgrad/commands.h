@@ -1,6 +1,7 @@
 #pragma once
 
-// Each takes the arguments from its own name on, and returns an exit status.
+// The subcommands of `shardgrad`. Each takes the arguments from its own name on, and returns an
+// exit status.
 namespace tools {
 
 int run_command(int argc, char** argv);

@@ -43,7 +43,7 @@ bool DecoderShape::can_split(double tp) const {
 DecoderShape DecoderShape::part_for(double tp) const {
   DecoderShape part = *this;
   part.shares_keys = std::fmod(key_heads, tp) != 0;
-  // Norms, and the biases that follow a sum, are on every rank.
+  // Norms, and the biases of the layers that are split by rows, stay whole on every rank.
   const double whole = (is_gpt2 ? 6 : 2) * width + (part.shares_keys ? 2 * keys * width : 0);
   part.block = whole + (block - whole) / tp;
   part.vocab = std::ceil(vocab / tp);

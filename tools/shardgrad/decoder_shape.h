@@ -12,7 +12,7 @@ struct DecoderShape {
 
   double parameters() const { return root + layers * block; }
   bool can_split(double tp) const;
-  /// What each of `tp` ranks has under the samples' tensor plans.
+  /// The part of the model that each of `tp` ranks has under the tensor plans of models/plans.cpp.
   DecoderShape part_for(double tp) const;
 
   double layers;
@@ -28,11 +28,13 @@ struct DecoderShape {
   double hidden;
   bool is_gpt2;
   bool has_head_norms;
-  /// The parameters of one block, of all that is outside the blocks, and of those the token tables.
+  /// Numbers of parameters: `block` in one block, `root` outside the blocks, and `tables` in the
+  /// token embedding and the head, which are part of `root`.
   double block;
   double root;
   double tables;
-  /// Whether the ranks are too many to divide the heads of keys, so that each computes all of them.
+  /// Whether the tensor-parallel ranks cannot divide the heads of keys evenly, so that each rank
+  /// computes all of them.
   bool shares_keys = false;
 };
 

@@ -28,7 +28,8 @@ struct Rounds {
   double ranks;
 };
 
-/// From the point of view of a data-parallel strategy, whose ranks have one part of each layer.
+/// The setup as a data-parallel strategy sees it: without the tensor-parallel ranks, and with a
+/// model that is only one such rank's part.
 Setup one_part_of(Setup setup) {
   setup.ranks /= setup.tp;
   if (!setup.gpt) return setup;
@@ -59,8 +60,8 @@ class Planner {
   }
 
  private:
-  /// Bytes or rounds in each microbatch's forward and backward, and in the first forward and last
-  /// backward.
+  /// Bytes or rounds. `forward` and `backward` are spent in every microbatch, and `once` only in a
+  /// step's first forward and its last backward.
   struct Traffic {
     double total(double microbatches) const {
       return microbatches * (forward + backward) + once.before + once.after;
@@ -100,7 +101,7 @@ class Planner {
     if (strategy_ == "zero1") return {.once = {gather, scatter}};
     if (strategy_ == "zero2") return {.backward = scatter, .once = {.before = gather}};
     const double regathered =
-        setup_.gpt ? 1 - setup_.gpt->root / setup_.parameters : 1;  // the root stays
+        setup_.gpt ? 1 - setup_.gpt->root / setup_.parameters : 1;  // the root unit stays gathered
     return {gather,
             regathered * gather + scatter,
             {.after = 2 * gradients() * others(setup_.ranks / shards())}};
@@ -113,7 +114,7 @@ class Planner {
     if (strategy_ == "dp") return {copies, copies};
     const Rounds among{shards()};
     if (strategy_ == "single") {
-      const double tensors = 12 * units();  // about, and each is summed alone
+      const double tensors = 12 * units();  // an estimate; each has its own all-reduce
       return {.backward = tensors * among.all_reduce(gradients() / tensors)};
     }
     if (strategy_ == "ddp") {
@@ -129,14 +130,15 @@ class Planner {
                            among.reduce_scatter(root * gradient);
     if (strategy_ == "zero1") return {.once = {gather, scatter}};
     if (strategy_ == "zero2") return {.backward = scatter, .once = {.before = gather}};
-    // The copies average on a group of their own, so only the last unit's rounds come on top.
+    // Under hsdp, the copies of the model average their gradients on a separate group, alongside
+    // the other collectives. So only the last unit's all-reduce adds rounds.
     return {gather,
             regather + scatter,
             {.after = Rounds{setup_.ranks / shards()}.all_reduce(root * gradient / shards())}};
   }
 
-  /// After backward: which parameters were used, the loss, the gradients' norm if they are sharded,
-  /// and whether to stop.
+  /// The small all-reduces that end a step: of which parameters were used, of the loss, of the
+  /// gradients' norm if they are sharded, and of whether to stop.
   double closing_rounds() const {
     if (strategy_ == "dp") return 0;
     return 3 * Rounds{setup_.ranks}.all_reduce(8) +
@@ -162,15 +164,17 @@ class Planner {
     const Microbatch part = microbatch();
     const double gradient = setup_.bytes_per_param[1];
     if ((strategy_ == "dp" || strategy_ == "single") && setup_.accumulate == 1) {
-      // Without buckets, gradients appear only as activations go.
+      // Without DDP's buckets, gradients are allocated during backward, while activations are
+      // freed.
       const double head = gpt.vocab * gpt.width * gradient;
       const double before =
           std::max({part.head_forward(), part.head_backward() + head, part.block_backward() + head,
                     part.first_block_backward() + head + (gpt.layers - 1) * gpt.block * gradient});
       return state() + std::max(before - gradients(), part.embedding_backward());
     }
-    // Whole are the root, the block that computes, the weights of the next one, and the gradients
-    // of the one before, whose activations are gone by then.
+    // Sharded strategies hold these whole at one time: the root, the block that computes, the
+    // weights of the next block, and the gradients of the previous one, whose activations are gone
+    // by then.
     const double weight = shards_weights() ? gathered_element() : 0;
     const double both = weight + (shards_gradients() ? gradient : 0);
     const double neighbours =
@@ -187,8 +191,8 @@ class Planner {
     return (bytes > 0 ? bytes / setup_.link_speed : 0) + messages * setup_.link_latency;
   }
 
-  /// What a microbatch waits for the other ranks of --tp and --cp. Only the ring is hidden, behind
-  /// attention's `seconds`.
+  /// How long a microbatch waits for the other ranks of --tp and --cp. Only the ring's messages
+  /// overlap with computing, namely with attention, which takes `seconds`.
   double waiting_within_model(double seconds) const {
     if (!setup_.gpt) return 0;
     const Microbatch part = microbatch();
@@ -196,7 +200,8 @@ class Planner {
            std::max(on_link(part.ring_messages().bytes, ring_rounds()) - seconds, 0.0);
   }
 
-  /// The host reads and writes the state, the weights and their gradients, and copies the last two.
+  /// The time of an offloaded update. The host reads and writes the optimizer's state, the weights
+  /// and the gradients, and copies the weights and gradients to or from the card.
   double updating_on_host() const {
     const double copied = held(0, shards_optimizer()) + held(1, shards_optimizer());
     return setup_.offload ? (2 * optimizer() + 3 * copied) / setup_.host_speed : 0;
@@ -208,7 +213,7 @@ class Planner {
     const double tokens =
         setup_.gpt ? microbatch().tokens() : setup_.tokens / setup_.ranks / setup_.accumulate;
     const double forward = tokens * (2 * setup_.parameters + attention) / setup_.flops;
-    // The cheap ops take about a tenth of a forward.
+    // Selective recomputing repeats only the cheap ops, which take about a tenth of a forward.
     const double again = !setup_.recompute ? 0 : setup_.selective ? 0.1 : 1;
     const double backward = forward * (2 + again);
     const double besides =

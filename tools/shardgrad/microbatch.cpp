@@ -19,7 +19,7 @@ double Microbatch::chunk() const {
   return std::ceil(tokens_ / std::ceil(tokens_ / most));
 }
 
-// Ranks that share their keys and values repeat them for every head of queries.
+// Ranks that cannot divide the heads of keys and values repeat them for every head of queries.
 double Microbatch::keys_kept() const {
   return gpt_.shares_keys && gpt_.key_heads > 1 ? gpt_.queries * setup_.tp : gpt_.keys;
 }
@@ -67,7 +67,8 @@ double Microbatch::head_backward() const {
   return blocks() + gpt_.width * (stream_tokens_ * stream_element_ + tokens_ * (4 + element_));
 }
 
-// The larger of the two halves of a block's backward, with all that the block has saved.
+// The peak within one block's backward: all that the block has saved, plus the temporary memory of
+// its feed-forward network or of its attention, whichever is larger.
 double Microbatch::in_one_block() const {
   const double stream = stream_tokens_ * gpt_.width * stream_element_;
   const double whole = tokens_ * gpt_.width * element_;
@@ -83,7 +84,7 @@ double Microbatch::in_one_block() const {
   if (setup_.cp > 1)
     attention += 4 * keys * (element_ + 4) + (gpt_.queries + 2 * keys) * element_ / 2 +
                  (setup_.half ? 4 * gpt_.queries : 0);
-  // A block that runs again gathers its inputs while the gradient of its output waits.
+  // A recomputed block gathers its inputs while the gradient of its output is still held.
   const double again =
       setup_.sequence_parallel && setup_.recompute && !setup_.selective ? whole : 0;
   return block() + stream + again + std::max(feed_forward, tokens_ * attention - freed);
@@ -100,7 +101,8 @@ double Microbatch::embedding_backward() const {
 
 Microbatch::Messages Microbatch::tensor_messages() const {
   if (setup_.tp == 1) return {};
-  // In halves of an all-reduce. Each layer that is split by columns sums its input's gradient.
+  // These counts are in halves of an all-reduce, that is, in gathers and reduce-scatters. Each
+  // layer that is split by columns needs an all-reduce for its input's gradient.
   const double by_columns = gpt_.is_gpt2 ? 2 : 5;
   const bool halves = setup_.sequence_parallel;
   const double forward = halves ? by_columns + 2 : 4;

@@ -16,16 +16,17 @@ class Microbatch {
   // Bytes at the moments at which a step may peak.
 
   double head_forward() const;
-  /// Without the head's gradient, which either is the parameter's own or is added to that.
+  /// This leaves out the gradient of the head's weight, which counts as the model's state or as
+  /// `separate_head_gradient`.
   double head_backward() const;
   double block_backward() const;
   double first_block_backward() const {
     return block_backward() - (gpt_.layers - 1) * block_left();
   }
   double embedding_backward() const;
-  /// What a block leaves behind after its forward.
+  /// The bytes that a block keeps from its forward until its backward.
   double block_left() const;
-  /// The head's gradient, if that exists apart from the parameter's own for a moment.
+  /// The bytes of the head's weight gradient if it is first made in memory of its own, or else 0.
   double separate_head_gradient() const;
 
   /// Bytes that a rank sends in forward and backward, and in how many collectives.
@@ -47,7 +48,7 @@ class Microbatch {
   const Setup& setup_;
   const DecoderShape& gpt_ = *setup_.gpt;
   double element_ = setup_.half ? 2 : setup_.bytes_per_param[0];
-  double stream_element_ = setup_.half ? 4 : element_;  // the residual stream is not lowered
+  double stream_element_ = setup_.half ? 4 : element_;  // the residual stream stays in fp32
   double samples_;
   double tokens_;
   double stream_tokens_;  // fewer under sequence parallelism

@@ -190,7 +190,8 @@ int plan_command(int argc, char** argv) {
     best = fastest_layout(setup, memory);
     best->flags += fmt::format(" --context {:.0f} --batch {:.0f} --precision {}", setup.context,
                                setup.batch, precision);
-    if (plans["ddp"]["step_seconds"].is_null()) best->cost.step_seconds.reset();  // it was a guess
+    // The search had to guess the hardware's speed.
+    if (plans["ddp"]["step_seconds"].is_null()) best->cost.step_seconds.reset();
   }
   if (as_json) {
     if (best) {

@@ -47,8 +47,9 @@ pid_t checked_fork() {
 
 }  // namespace
 
-// A killed launcher can do nothing, so a keeper leads the ranks' process group. It waits on a pipe
-// that closes however the launcher ends, and then kills the group.
+// A launcher that is killed cannot end its ranks. So a helper process, the keeper, leads the ranks'
+// process group. It waits on a pipe that closes however the launcher ends, and then kills the
+// group.
 Processes::Processes(bool label) : label_(label) {
   if (label) allow_pipes_for_most_ranks();
   const Pipe lifeline;
@@ -93,7 +94,7 @@ void Processes::start(int rank, std::vector<std::string> command, const Environm
   for (std::size_t i = 0; i < command.size(); ++i) arguments[i] = command[i].data();
   const int out = label_ ? capture(stdout, rank) : dup(STDOUT_FILENO);
   const int err = label_ ? capture(stderr, rank) : dup(STDERR_FILENO);
-  const Pipe failure;  // exec closes it
+  const Pipe failure;  // carries errno if exec fails; a successful exec closes it
 
   const pid_t id = checked_fork();
   if (id == 0) {
@@ -154,7 +155,7 @@ std::optional<Processes::Exit> Processes::poll() {
     int status = 0;
     if (waitpid(id, &status, WNOHANG) != id) continue;
     ranks_.erase(id);
-    relay(0);  // its last words come before the launcher's
+    relay(0);  // print the rank's last output before the launcher reports its end
     return Exit{rank, id, status};
   }
   return std::nullopt;

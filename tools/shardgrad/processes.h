@@ -11,8 +11,8 @@ namespace tools {
 
 using Environment = std::map<std::string, std::string>;
 
-/// The ranks of one attempt on this machine. They and all their children end with this object, and
-/// also if this process is killed.
+/// The processes of this machine's ranks, for one attempt at a job. They and all their children are
+/// killed when this object is destroyed, and also if the launcher itself is killed.
 class Processes {
  public:
   struct Exit {
@@ -42,7 +42,7 @@ class Processes {
     std::string partial_line;
   };
 
-  /// Returns the end that the rank writes to.
+  /// Makes a pipe whose lines are relayed to `to`, and returns the end that the rank writes to.
   int capture(std::FILE* to, int rank);
   bool relay(int milliseconds);
 

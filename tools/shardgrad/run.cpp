@@ -149,7 +149,8 @@ struct Outcome {
   bool signalled = false;
 };
 
-/// Until every rank has ended, or those that remain have had their time.
+/// Passes signals on to the ranks, and waits until all have ended. After a signal or a rank's
+/// failure, it waits only for a limited time.
 Outcome supervise(Processes& ranks) {
   constexpr auto time_to_save = 120s;
   constexpr auto time_to_explain = 2s;
@@ -190,11 +191,13 @@ int run_command(int argc, char** argv) {
   const std::int64_t local = job.local_size();
   std::signal(SIGCHLD, SIG_DFL);  // if it was ignored, the ranks' statuses would be lost
   for (const int number : {SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGUSR1}) {
-    // One that was ignored, as under nohup, stays so for the launcher and for the ranks.
+    // A signal that was ignored at the start, as under nohup, stays ignored by the launcher and the
+    // ranks.
     if (std::signal(number, [](int caught) { pending_signal = caught; }) == SIG_IGN)
       std::signal(number, SIG_IGN);
   }
-  // When whatever reads the labelled output has gone, the ranks still get their time to save.
+  // If the reader of the labelled output goes away, treat that as SIGTERM, so that the ranks still
+  // get time to save.
   std::signal(SIGPIPE, [](int /*caught*/) { pending_signal = SIGTERM; });
 
   for (std::int64_t restarts = 0;; ++restarts) {

@@ -28,7 +28,8 @@ std::vector<double> divisors_of(double number) {
   return divisors;
 }
 
-/// Every way to save memory on the ranks as `setup` splits them. The plainer ones come first.
+/// Calls `visit` with each combination of accumulation, recomputing, offloading and sequence
+/// parallelism, for the setup's `tp` and `cp`. Simpler combinations come first.
 void for_each_saving(Setup setup, const auto& visit) {
   const double share = std::ceil(setup.batch * setup.tp * setup.cp / setup.ranks);
   for (setup.accumulate = 1;; setup.accumulate = std::min(2 * setup.accumulate, share)) {
@@ -46,10 +47,11 @@ void for_each_saving(Setup setup, const auto& visit) {
 }  // namespace
 
 Choice fastest_layout(Setup setup, double memory) {
-  // Only their ratio matters for the order. These are of a middling card on a middling link.
+  // Defaults for a mid-range card and link. The ranking depends mainly on the ratio of the two.
   if (setup.flops == 0) setup.flops = setup.half ? 150e12 : 15e12;
   if (setup.link_speed == 0) setup.link_speed = 25e9;
-  // The peak may be off by a tenth, so a layout with that much to spare goes before one without.
+  // The estimated peak may be off by a tenth, so a layout with that much memory to spare ranks
+  // above any layout without it.
   const auto order_of = [&](const Estimate& cost) {
     const double peak = *cost.peak_bytes;
     if (peak > memory) return std::pair(2, peak);

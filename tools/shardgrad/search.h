@@ -11,8 +11,9 @@ struct Choice {
   bool fits;
 };
 
-/// The fastest way for the setup's ranks to train its model on its batch within `memory`, or else
-/// the one that needs least. The setup's own splitting, accumulation and recomputing are ignored.
+/// The fastest layout for the setup's ranks, model and batch that fits in `memory`, or else the
+/// layout that needs the least memory. The setup's own splitting, accumulation and recomputing are
+/// ignored.
 Choice fastest_layout(Setup setup, double memory);
 
 }  // namespace tools

@@ -71,8 +71,8 @@ std::map<std::int64_t, RankEvents> events_by_rank(const Json& trace) {
   return ranks;
 }
 
-/// The steps that all ranks have in full, without the first if there are more: it is still warming
-/// up. A trace without steps counts as one.
+/// The steps that every rank has traced in detail. If there are several, the first is left out as a
+/// warm-up. A trace that marks no steps counts as one step.
 std::vector<std::pair<std::int64_t, Interval>> detailed_steps(
     const std::map<std::int64_t, RankEvents>& ranks) {
   std::map<std::int64_t, std::vector<Interval>> by_number;
@@ -137,7 +137,7 @@ std::string phase_of(const std::vector<const Span*>& open) {
   return "forward";
 }
 
-/// An op made of other ops is charged for them.
+/// The outermost open op, so that an op's time includes that of the ops that it calls.
 std::string op_of(const std::vector<const Span*>& open) {
   for (const Span* span : open) {
     if (span->category == "op" || span->category == "optimizer") return span->name;
@@ -192,8 +192,8 @@ RankSummary summarise(std::int64_t number, const RankEvents& events, const Inter
   return rank;
 }
 
-/// A collective starts when its last rank arrives, so that one is charged with its lead over the
-/// next.
+/// How long each rank held up the others. A collective starts when its last rank arrives, so that
+/// rank is charged with the time by which it came after the second to last.
 std::map<std::int64_t, double> delays_by_rank(const std::map<std::int64_t, RankEvents>& ranks,
                                               const Interval& window) {
   std::map<std::pair<std::string, std::int64_t>, std::vector<std::pair<double, std::int64_t>>>

@@ -35,7 +35,7 @@ struct RankSummary {
   // Means over the steps.
   double bytes_sent = 0;
   double communicating = 0;
-  double exposed = 0;     ///< the part of that during which computation waited
+  double exposed = 0;     ///< the part of `communicating` in which computation waited
   double holding_up = 0;  ///< how long the others waited for this rank alone
 
   double peak_bytes() const;
@@ -51,11 +51,11 @@ struct TraceSummary {
   std::int64_t drawn_step = 0;
   double drawn_length = 0;
   double mean_step = 0;
-  bool has_replicas = false;  ///< DataParallel's, whose copies no group counts
+  bool has_replicas = false;  ///< DataParallel ran; its copying is not counted as communication
   std::vector<RankSummary> ranks;
   std::vector<std::pair<double, double>> losses;  ///< by step
   std::vector<std::pair<double, std::string>>
-      op_costs;  ///< own time per step and rank, costliest first
+      op_costs;  ///< each op's time per step and rank, costliest first
 };
 
 }  // namespace tools
