@@ -13,6 +13,7 @@ namespace detail {
 /// A module whose children are numbered. They are FSDP's default units.
 class Container : public nn::Module {
  public:
+  /// The number of modules.
   std::int64_t size() const { return std::ssize(named_children()); }
   virtual bool has_forward() const = 0;
 
@@ -29,7 +30,7 @@ class Container : public nn::Module {
 
 namespace nn {
 
-/// Modules of one type, for the owner's `forward` to loop over.
+/// Modules of one type, for the owner's `forward` to loop over. `size()` counts them.
 template <class T>
 class ModuleList : public detail::Container {
  public:
@@ -57,7 +58,7 @@ class ModuleList : public detail::Container {
   std::vector<Handle<T>> items_;
 };
 
-/// Passes one tensor through its modules in order.
+/// Passes one tensor through its modules in order. `size()` counts them.
 class Sequential : public detail::Container {
  public:
   template <class... Types>
