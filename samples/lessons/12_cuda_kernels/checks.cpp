@@ -1,0 +1,230 @@
+#include "grading/checks.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+#include <csignal>
+#include <limits>
+#include <string_view>
+
+#include "cuda_kernels.h"
+
+namespace {
+
+using namespace course;
+
+/// What one thread did. For a launch, each figure is the highest of any thread.
+struct Effort {
+  int steps = 0;
+  int barriers = 0;
+  int shuffles = 0;
+  int accesses = 0;
+};
+Effort by_thread[max_block_size];
+
+std::uint64_t random_state = 0;
+std::uint64_t draw() {
+  random_state = random_state * 6364136223846793005U + 1442695040888963407U;
+  return random_state >> 33U;
+}
+
+struct Launch {
+  unsigned blocks;
+  unsigned threads;
+  int seed;  // chooses the order of the blocks, warps and lanes
+
+  std::string name() const {
+    return fmt::format("{} block{} of {} threads, schedule {}", blocks, blocks == 1 ? "" : "s",
+                       threads, seed);
+  }
+
+  Effort run(const std::function<void()>& kernel) const {
+    Effort most;
+    std::string thrown;
+    const auto thread = [&] {
+      Effort& own = by_thread[threadIdx.x] = {};
+      try {
+        kernel();
+      } catch (const std::exception& error) {
+        thrown = error.what();
+      }
+      // An exception cannot leave the thread's own stack, so the grid is abandoned instead.
+      if (!thrown.empty()) cuda_sim::trap();
+      most = {.steps = std::max(most.steps, own.steps),
+              .barriers = std::max(most.barriers, own.barriers),
+              .shuffles = std::max(most.shuffles, own.shuffles),
+              .accesses = std::max(most.accesses, own.accesses)};
+    };
+    random_state = seed;
+    const std::string broken = cuda_sim::run_grid({blocks}, {threads}, {}, draw, thread);
+    expect(broken.empty(), fmt::format("{} ({})", thrown.empty() ? broken : thrown, name()));
+    return most;
+  }
+};
+
+void explain_trap(int /*signal*/) {
+  constexpr std::string_view message =
+      "out of bounds: an index is outside a shared or local array\n";
+  _exit(write(STDOUT_FILENO, message.data(), message.size()) < 0 ? 2 : 1);
+}
+
+Span<const float> input(const Tensor& x) {
+  return {x.data_ptr<float>(), static_cast<int>(x.numel())};
+}
+Span<float> output(const Tensor& x) { return {x.data_ptr<float>(), static_cast<int>(x.numel())}; }
+Tensor unwritten(const sg::Shape& shape) {
+  return sg::full(shape, std::numeric_limits<float>::quiet_NaN());
+}
+
+/// Small whole numbers, whose sums are exact in any order.
+Tensor whole_numbers(const sg::Shape& shape, int seed) {
+  return (pattern(shape, seed) * 40 + 50).to(sg::int64).to(sg::float32);
+}
+
+using Sum = float (*)(float);
+
+/// Every thread calls `sum` several times in a row. Each `group` of threads should get its own sum.
+Effort run_sums(Sum sum, const Launch& launch, int calls, std::int64_t group) {
+  const Tensor values = whole_numbers({calls, launch.threads / group, group}, launch.seed + calls);
+  const Tensor sums = unwritten(values.shape());
+  const float* from = values.data_ptr<float>();
+  auto* to = sums.data_ptr<float>();
+  const Effort effort = launch.run([&] {
+    for (unsigned i = threadIdx.x; i < calls * blockDim.x; i += blockDim.x) to[i] = sum(from[i]);
+  });
+  const Tensor expected = sg::sum(values, 2, true).expand(values.shape());
+  for (int call = 0; call < calls; ++call) {
+    expect_close(sums[call], expected[call],
+                 calls == 1 ? fmt::format("what the threads get from one call ({})", launch.name())
+                            : fmt::format("one call alone works, but call {} of {} in a row ({})",
+                                          call + 1, calls, launch.name()),
+                 0);
+  }
+  return effort;
+}
+
+void check_sum_over_block(Sum sum, const std::vector<unsigned>& sizes) {
+  // The large blocks go first, so that they leave stale values in shared memory for the small ones.
+  for (const int calls : {1, 3})
+    for (const unsigned threads : sizes)
+      for (int seed = 0; seed < (threads > 256 ? 2 : 8); ++seed)
+        run_sums(sum, {1, threads, seed}, calls, threads);
+  const int steps = run_sums(sum, {1, max_block_size, 0}, 1, max_block_size).steps;
+  expect(steps < max_block_size,
+         fmt::format("one thread took {} steps to sum 1024 values: the threads must share the work",
+                     steps));
+}
+
+void check_tree() { check_sum_over_block(tree_sum, {1024, 1000, 128, 97, 64, 33, 6, 2, 1}); }
+
+void check_warp() {
+  for (const int calls : {1, 3})
+    for (int seed = 0; seed < 8; ++seed) run_sums(warp_sum, {1, 96, seed}, calls, warpSize);
+  const Effort effort = run_sums(warp_sum, {1, 32, 0}, 1, warpSize);
+  expect(effort.barriers == 0, "warp_sum has a barrier, which other warps may never reach");
+  expect(effort.shuffles <= 6,
+         fmt::format("warp_sum takes {} shuffles, and five are enough", effort.shuffles));
+  expect(effort.shuffles > 0, "warp_sum should use shuffles");
+}
+
+void check_block() {
+  check_sum_over_block(block_sum, {1024, 992, 256, 96, 64, 32});
+  const int barriers = run_sums(block_sum, {1, 1024, 0}, 1, 1024).barriers;
+  expect(barriers <= 3, fmt::format("block_sum has {} barriers, and may have three", barriers));
+}
+
+/// `share` is how many accesses each thread needs if all do the same.
+void expect_shared_work(const Effort& effort, std::int64_t share, const Launch& launch) {
+  expect(effort.accesses <= 2 * share + 8,
+         fmt::format("one thread made {} accesses to global memory where its share is {} ({}): the "
+                     "threads must share the work",
+                     effort.accesses, share, launch.name()));
+}
+
+std::int64_t per_thread(std::int64_t count, std::int64_t threads) {
+  return (count + threads - 1) / threads;
+}
+
+void check_sum() {
+  int seed = 0;
+  for (const std::int64_t length : {768, 5003, 100, 1, 0})
+    for (const auto& [blocks, threads] : {std::pair{6U, 128U}, {1U, 32U}, {5U, 96U}, {2U, 1024U}}) {
+      const Launch launch{blocks, threads, ++seed};
+      const Tensor x = whole_numbers({length}, seed);
+      const Tensor parts = unwritten({blocks});
+      const Effort effort =
+          launch.run([from = input(x), to = output(parts)] { partial_sums(from, to); });
+      expect(sg::all(sg::isfinite(parts)).item<bool>(),
+             fmt::format("for {} elements, a part was left as NaN ({})", length, launch.name()));
+      expect_close(sg::sum(parts), sg::sum(x),
+                   fmt::format("the sum of the parts of {} elements ({})", length, launch.name()),
+                   0);
+      expect_shared_work(effort, per_thread(length, blocks * threads), launch);
+    }
+}
+
+void check_layer_norm() {
+  struct Rows {
+    double mean, spread, eps;
+  };
+  int seed = 0;
+  for (const auto& [mean, spread, eps] : {Rows{0.5, 1, 1e-5}, {0, 0.03, 1e-3}, {300, 0.3, 1e-5}})
+    for (const auto& [width, threads] :
+         {std::pair{64, 64U}, {1, 32U}, {7, 96U}, {203, 64U}, {1100, 256U}}) {
+      const Launch launch{3, threads, ++seed};
+      const Tensor x = pattern({3, width}, seed) * spread + mean;
+      const Tensor weight = pattern({width}, 1) + 2;
+      const Tensor bias = pattern({width}, 2);
+      const Tensor y = unwritten(x.shape());
+      const Effort effort = launch.run(
+          [x = input(x), weight = input(weight), bias = input(bias), eps = eps, y = output(y)] {
+            normalize_rows(x, weight, bias, static_cast<float>(eps), y);
+          });
+      const Tensor expected = sg::composite::layer_norm(x.to(sg::float64), weight.to(sg::float64),
+                                                        bias.to(sg::float64), eps);
+      expect_close(y, expected.to(sg::float32),
+                   fmt::format("y for rows of {} values near {}, with eps {} ({})", width, mean,
+                               eps, launch.name()),
+                   mean > 1 ? 3e-3 : 1e-4);
+      expect_shared_work(effort, 6 * per_thread(width, threads), launch);
+    }
+}
+
+void measure() {
+  fmt::print("The barriers and shuffles that a thread goes through in one sum over its block\n");
+  fmt::print("threads   tree_sum: barriers   block_sum: barriers   shuffles\n");
+  for (const unsigned threads : {32, 64, 128, 256, 512, 1024}) {
+    const Effort tree = run_sums(tree_sum, {1, threads, 0}, 1, threads);
+    const Effort block = run_sums(block_sum, {1, threads, 0}, 1, threads);
+    fmt::print("{:7}{:21}{:22}{:11}\n", threads, tree.barriers, block.barriers, block.shuffles);
+  }
+}
+
+}  // namespace
+
+// The compiler puts a call to this in every straight run of the answer's code.
+extern "C" void __sanitizer_cov_trace_pc() { ++by_thread[threadIdx.x].steps; }
+
+void note_barrier() { ++by_thread[threadIdx.x].barriers; }
+
+void note_shuffle() { ++by_thread[threadIdx.x].shuffles; }
+
+void note_access(long long index, int size) {
+  ++by_thread[threadIdx.x].accesses;
+  if (index >= 0 && index < size) return;
+  throw sg::Error(
+      fmt::format("out of bounds: thread {} of block {} uses element {} of an array of {}",
+                  threadIdx.x, blockIdx.x, index, size));
+}
+
+int main(int argc, char** argv) {
+  std::signal(SIGILL, explain_trap);
+  return run_lesson(argc, argv,
+                    {{"tree", check_tree},
+                     {"warp", check_warp},
+                     {"block", check_block},
+                     {"sum", check_sum},
+                     {"layer_norm", check_layer_norm}},
+                    measure);
+}

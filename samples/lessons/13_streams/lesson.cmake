@@ -1,0 +1,1 @@
+target_sources(lesson_${lesson} PRIVATE ${lesson}/model_device.cpp)
