@@ -2,6 +2,8 @@
 
 #include "data_parallel.h"
 
+#include <algorithm>
+
 // BEGIN HELPERS
 namespace {
 

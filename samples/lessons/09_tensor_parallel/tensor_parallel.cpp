@@ -2,6 +2,8 @@
 
 #include "tensor_parallel.h"
 
+#include <algorithm>
+
 // BEGIN HELPERS
 namespace {
 

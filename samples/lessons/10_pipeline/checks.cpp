@@ -1,6 +1,7 @@
 #include "grading/checks.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "pipeline.h"

@@ -2,6 +2,9 @@
 
 #include "pipeline.h"
 
+#include <algorithm>
+#include <utility>
+
 // BEGIN HELPERS
 namespace {
 
