@@ -154,9 +154,8 @@ std::vector<Note> Agreement::compare(Exchange exchange, const Signature& own,
   const auto silent = [&](int peer) { return !by_rank[peer]; };
   if (std::ranges::any_of(absent, silent)) std::erase_if(absent, std::not_fn(silent));
   const char* advice = own.kind == Collective::send
-                           ? "\nA send waits for its receive. If all ranks of a ring send first, "
-                             "or all receive first, "
-                             "use send_async before recv"
+                           ? "\nA send waits for its receive. If two ranks, or all ranks of a "
+                             "ring, send first or receive first, use send_async before recv"
                            : "";
   if (!absent.empty())
     throw PeerFailure(fmt::format("{} did not reach a collective within {} s:{}{}",

@@ -22,6 +22,7 @@ class Result:
     problem: Problem
     passed: bool
     message: str = ""
+    hint: str = ""
 
     @property
     def score(self) -> int:
@@ -34,7 +35,11 @@ def check(lesson: Lesson, problem: Problem, seconds: float) -> Result:
         return Result(lesson, problem, True)
     if status == 0 or not lines:
         lines.append("it exited before the checks had finished")
-    return Result(lesson, problem, False, "\n".join(line[-1000:] for line in lines[-LINES_SHOWN:]))
+    message = "\n".join(line[-1000:] for line in lines[-LINES_SHOWN:])
+    # A problem's own hint would give away what the student has yet to try.
+    start = f"Read docs/course/{lesson.name}.md, and edit {lesson.name}/{lesson.answer.name}."
+    hint = start if "not written yet" in message else problem.hint
+    return Result(lesson, problem, False, message, hint)
 
 
 def show(result: Result, previous: Result | None) -> None:
@@ -44,7 +49,7 @@ def show(result: Result, previous: Result | None) -> None:
     if not result.passed:
         is_repeated = previous is not None and previous.message == result.message
         message = "the same" if is_repeated and "\n" in result.message else result.message
-        for line in f"{message}\nHint: {result.problem.hint}".splitlines():
+        for line in f"{message}\nHint: {result.hint}".splitlines():
             print(f"          {line}")
     sys.stdout.flush()
 
@@ -57,7 +62,7 @@ def report(results: list[Result]) -> dict[str, object]:
             "score": result.score,
             "max_score": result.problem.points,
             "status": "passed" if result.passed else "failed",
-            "output": "" if result.passed else f"{result.message}\nHint: {result.problem.hint}",
+            "output": "" if result.passed else f"{result.message}\nHint: {result.hint}",
         }
         for result in results
     ]
@@ -101,7 +106,8 @@ def grade(lessons: list[Lesson], refusals: dict[str, str], seconds: float) -> li
     def result_of(task: tuple[Lesson, Problem]) -> Result:
         lesson, problem = task
         if lesson.name in refusals:
-            return Result(lesson, problem, False, refusals[lesson.name])
+            hint = "No problem of this lesson is checked until that is mended."
+            return Result(lesson, problem, False, refusals[lesson.name], hint)
         return check(lesson, problem, seconds)
 
     tasks = [(lesson, problem) for lesson in lessons for problem in lesson.problems]
