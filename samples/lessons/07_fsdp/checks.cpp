@@ -1,5 +1,6 @@
 #include "grading/checks.h"
 
+#include <array>
 #include <cmath>
 
 #include "fsdp.h"
@@ -106,23 +107,28 @@ void check_collectives() {
     });
 }
 
-/// A layer's weights are `matrices` pairs of a bias and a square matrix, side by side.
+/// A layer's weights are `matrices` pairs of a bias and a square matrix, side by side. With
+/// `has_gains`, two vectors follow, which the layer saves as views of one and of three dimensions.
 struct Stack {
   int depth;
   int matrices;
   std::int64_t width;
   std::int64_t samples;  // of each rank
+  bool has_gains = false;
 
-  std::int64_t length() const { return matrices * (width + 1) * width; }
+  std::int64_t length() const { return (matrices * (width + 1) + (has_gains ? 2 : 0)) * width; }
   Tensor weights(int layer) const { return pattern({length()}, layer) * (1.5 / std::sqrt(width)); }
   Tensor batch(int ranks) const { return pattern({ranks, samples, width}, 99); }
 
   Tensor operator()(const Tensor& flat, Tensor x) const {
-    for (const Tensor& pair : flat.split((width + 1) * width)) {
-      const Tensors parts = pair.split_with_sizes({width, width * width});
+    const Tensors pieces = flat.split((width + 1) * width);
+    for (int pair = 0; pair < matrices; ++pair) {
+      const Tensors parts = pieces[pair].split_with_sizes({width, width * width});
       x = sg::tanh(sg::linear(x, parts[1].view({width, width}), parts[0]));
     }
-    return x;
+    if (!has_gains) return x;
+    const Tensors gains = pieces.back().split(width);
+    return x + x * gains[0] + (x * gains[1].view({1, 1, width})).view(x.shape());
   }
 };
 
@@ -226,8 +232,10 @@ void check_zero() {
 void expect_memory(const Cost& cost, const Stack& stack, const ProcessGroup& world) {
   const auto layers = [&](std::int64_t floats) { return 1.0 * floats / stack.length(); };
   expect(layers(cost.after_forward) < 1,
-         fmt::format("after the forward of {} layers, {:.1f} layers' weights are still held",
-                     stack.depth, layers(cost.after_forward)));
+         fmt::format(
+             "after the forward of {} layers, {:.1f} layers' weights are still held{}", stack.depth,
+             layers(cost.after_forward),
+             stack.has_gains ? "; these layers save views of one, two and three dimensions" : ""));
   const double beyond = layers(cost.peak - stack.depth * shard_length(stack.length(), world));
   expect(beyond <= 7, fmt::format("beside the shards and their gradients, a step of {} layers held "
                                   "{:.1f} layers' weights at its peak; 7 are enough",
@@ -237,22 +245,26 @@ void expect_memory(const Cost& cost, const Stack& stack, const ProcessGroup& wor
 void check_fsdp() {
   // With as many samples as features, the activations have the shape of the matrices.
   for (const int ranks : {1, 2, 3, 5})
-    train(fsdp_layer, {.depth = 3, .matrices = 2, .width = 7, .samples = 7}, ranks,
-          [](const Cost& /*cost*/, const ProcessGroup& /*world*/) {});
+    train(fsdp_layer, {.depth = 3, .matrices = 2, .width = 7, .samples = 7, .has_gains = true},
+          ranks, [](const Cost& /*cost*/, const ProcessGroup& /*world*/) {});
   const Stack stack{.depth = 12, .matrices = 1, .width = 61, .samples = 1};
   for (const int ranks : {3, 5})
     train(fsdp_layer, stack, ranks, [&](const Cost& cost, const ProcessGroup& world) {
       expect_traffic(cost.traffic, 24, 12, stack.length(), "a step of 12 layers", world);
       expect_memory(cost, stack, world);
     });
+  // These layers save several views, so their gathers are counted only in the next problem.
+  const Stack gained{.depth = 4, .matrices = 1, .width = 61, .samples = 1, .has_gains = true};
+  train(fsdp_layer, gained, 3,
+        [&](const Cost& cost, const ProcessGroup& world) { expect_memory(cost, gained, world); });
 }
 
 void check_gather_once() {
-  const Stack stack{.depth = 12, .matrices = 2, .width = 61, .samples = 1};
+  const Stack stack{.depth = 12, .matrices = 2, .width = 61, .samples = 1, .has_gains = true};
   for (const int ranks : {2, 5})
     train(fsdp_layer, stack, ranks, [&](const Cost& cost, const ProcessGroup& world) {
       expect_traffic(cost.traffic, 24, 12, stack.length(),
-                     "a step of 12 layers with two matrices each", world);
+                     "a step of 12 layers that each save four views", world);
       expect_memory(cost, stack, world);
     });
 }
@@ -260,8 +272,13 @@ void check_gather_once() {
 constexpr Stack measured{.depth = 16, .matrices = 1, .width = 63, .samples = 1};
 
 /// The peak memory and the traffic of Adam's second step, as multiples of the model.
-std::string cost_with_adam(const Tensors& parameters, const std::function<Tensor(Tensor)>& forward,
-                           const ProcessGroup& world) {
+struct Usage {
+  double peak;
+  double sent;
+};
+
+Usage cost_with_adam(const Tensors& parameters, const std::function<Tensor(Tensor)>& forward,
+                     const ProcessGroup& world) {
   sg::optim::Adam optimizer(parameters);
   sg::dist::CommStats before;
   for (int step = 0; step < 2; ++step) {
@@ -272,11 +289,10 @@ std::string cost_with_adam(const Tensors& parameters, const std::function<Tensor
     optimizer.step();
   }
   const double model = 1.0 * measured.depth * measured.length();
-  return fmt::format("{:9.2f}{:6.2f}", sg::memory_stats().peak_bytes / (4 * model),
-                     traffic_since(before, world).floats / model);
+  return {sg::memory_stats().peak_bytes / (4 * model), traffic_since(before, world).floats / model};
 }
 
-std::string cost_of_sharding(ShardedLayer sharded_layer, const ProcessGroup& world) {
+Usage cost_of_sharding(ShardedLayer sharded_layer, const ProcessGroup& world) {
   Tensors shards;
   shards.reserve(measured.depth);
   for (int layer = 0; layer < measured.depth; ++layer)
@@ -289,7 +305,7 @@ std::string cost_of_sharding(ShardedLayer sharded_layer, const ProcessGroup& wor
   return cost_with_adam(shards, forward, world);
 }
 
-std::string cost_of_ddp(const ProcessGroup& world) {
+Usage cost_of_ddp(const ProcessGroup& world) {
   const sg::dist::DDP model(make_network(measured.depth, measured.width), world);
   return cost_with_adam(model.parameters(), [&](const Tensor& x) { return model(x); }, world);
 }
@@ -298,13 +314,33 @@ void measure() {
   fmt::print("A rank's peak memory and what it sends, in a step of Adam on 16 layers, in models\n");
   fmt::print("             DDP            ZeRO           FSDP\n");
   fmt::print("ranks     peak  sent     peak  sent     peak  sent\n");
-  for (const int ranks : {2, 4, 8})
+  std::map<int, std::array<Usage, 3>> by_ranks;
+  for (const int ranks : {2, 4, 5, 6, 8})
     on_ranks(ranks, [&](ProcessGroup& world) {
-      const std::string zero = cost_of_sharding(zero_layer, world);
-      const std::string fsdp = cost_of_sharding(fsdp_layer, world);
-      const std::string ddp = cost_of_ddp(world);
-      if (world.rank() == 0) fmt::print("{:5}{}{}{}\n", ranks, ddp, zero, fsdp);
+      const Usage zero = cost_of_sharding(zero_layer, world);
+      const Usage fsdp = cost_of_sharding(fsdp_layer, world);
+      const Usage ddp = cost_of_ddp(world);
+      if (world.rank() == 0) by_ranks[ranks] = {ddp, zero, fsdp};
     });
+  for (const auto& [ranks, methods] : by_ranks) {
+    fmt::print("{:5}", ranks);
+    for (const Usage& usage : methods) fmt::print("{:9.2f}{:6.2f}", usage.peak, usage.sent);
+    fmt::print("\n");
+  }
+
+  constexpr double model_gb = 7 * 4;
+  constexpr double card_gb = 24;
+  fmt::print(
+      "\nThe same peaks in GB for 7 billion weights, and whether they fit a card of 24 GB\n");
+  fmt::print("cards{:>15}{:>15}{:>15}\n", "DDP", "ZeRO", "FSDP");
+  for (const auto& [ranks, methods] : by_ranks) {
+    fmt::print("{:5}", ranks);
+    for (const Usage& usage : methods) {
+      const double peak_gb = usage.peak * model_gb;
+      fmt::print("{:11.1f}{:>4}", peak_gb, peak_gb <= card_gb ? "yes" : "no");
+    }
+    fmt::print("\n");
+  }
 }
 
 }  // namespace

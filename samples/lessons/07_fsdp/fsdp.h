@@ -24,7 +24,7 @@ Tensor scatter_mean(const Tensor& whole, const ProcessGroup& world);
 Tensor gather_weights(const Tensor& shard, std::int64_t length, const ProcessGroup& world);
 
 /// Computes on `x` with the whole `weights`. Its ops may save activations for backward, and
-/// contiguous views of any part of `weights`.
+/// contiguous views of any part of `weights`, with any number of dimensions.
 using Layer = std::function<Tensor(const Tensor& weights, const Tensor& x)>;
 
 /// ZeRO: the layer saves views of the gathered weights, so those stay until its backward.

@@ -216,6 +216,12 @@ void check_any_cut() {
     const Floats values = awkward(2000, seed, 60);
     cases.emplace_back(values, total(bins_of(values)));
   }
+  // With one sign and one exponent, even one rank's share overflows a bin of 32 bits.
+  for (const float sign : {1.0F, -1.0F}) {
+    Floats values = awkward(5000, 6, 1);
+    for (float& value : values) value = std::copysign(value, sign);
+    cases.emplace_back(values, std::accumulate(values.begin(), values.end(), 0.0));
+  }
   for (const int ranks : {1, 2, 3, 5, 8})
     on_ranks(ranks, [&](ProcessGroup& world) {
       for (const auto& [values, expected] : cases) {

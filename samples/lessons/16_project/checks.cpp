@@ -169,8 +169,13 @@ void check_gradients() {
 void check_clip() {
   for (const int ranks : {1, 2, 5}) {
     const Unsharded expected(1, ranks);
-    sg::nn::NamedTensors clipped = expected.gradients;
-    for (auto& [name, gradient] : clipped) gradient = gradient / 4;
+    const auto with_norm = [&](double norm) {
+      sg::nn::NamedTensors scaled = expected.gradients;
+      for (auto& [name, gradient] : scaled) gradient = gradient * (norm / expected.norm);
+      return scaled;
+    };
+    const sg::nn::NamedTensors clipped = with_norm(expected.norm / 4);
+    const sg::nn::NamedTensors tiny = with_norm(0.75e-6);
     on_ranks(ranks, [&](ProcessGroup& world) {
       const std::string where = fmt::format("on {} ranks, ", ranks);
       const Yours yours(small, world);
@@ -182,6 +187,14 @@ void check_clip() {
       expect_number(yours.gpt->clip(expected.norm / 4), expected.norm,
                     where + "the norm before clipping");
       expect_tensors(yours.gpt->full_gradients(), clipped, where + "the clipped gradient of", 1e-3);
+      // The 1e-6 in the divisor shows only when the norm is about as small.
+      yours.gpt->clip(1e-6);
+      expect_number(yours.gpt->clip(1.5e-6), 1e-6, where + "the norm after clip(1e-6)", 1e-3);
+      expect_tensors(yours.gpt->full_gradients(), tiny,
+                     where +
+                         "at a norm of 1e-6, clip(1.5e-6) should multiply by 1.5e-6 / (norm + "
+                         "1e-6), but the gradient of",
+                     1e-3);
       yours.expect_sharded("clip");
     });
   }
@@ -305,11 +318,9 @@ void check_memory() {
       const History yours = train_yours(Yours(deep, world), deep, 2, world);
       const History ddp = train_library(Strategy::ddp, deep, 2, world);
       expect_same_steps(yours, ddp, ranks);
-      expect(
-          yours.most_added <= 0.9,
-          fmt::format("on {} ranks, {} held {:.2f} times the model's weights more than were held "
-                      "before it; the limit is 0.9",
-                      ranks, yours.greediest_call, yours.most_added));
+      expect(yours.most_added <= 0.9, fmt::format("on {} ranks, memory rose by {:.2f} times the "
+                                                  "model's weights during {}; the limit is 0.9",
+                                                  ranks, yours.most_added, yours.greediest_call));
       expect(yours.peak <= ddp.peak / 2,
              fmt::format("on {} ranks, a step peaks at {:.2f} times the model's weights, which is "
                          "more than half of DDP's {:.2f}",
@@ -324,9 +335,11 @@ void check_traffic() {
       const History yours = train_yours(Yours(size, world), size, 2, world);
       expect_same_steps(yours, train_library(Strategy::fsdp, size, 2, world), ranks);
       const std::int64_t enough = 3 * (size.layers + 1) + 4;
-      expect(yours.collectives <= enough,
-             fmt::format("a step of {} blocks took {} collectives; {} are enough", size.layers,
-                         yours.collectives, enough));
+      expect(
+          yours.collectives <= enough,
+          fmt::format(
+              "a step of {} blocks took {} collectives, counting each send as one; {} are enough",
+              size.layers, yours.collectives, enough));
       const double limit = 1.05 * 3 * (ranks - 1) / ranks;
       expect(
           yours.sent <= limit,
