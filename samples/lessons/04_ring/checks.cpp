@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "grading/trace.h"
 #include "ring.h"
 
 namespace {
@@ -33,6 +34,24 @@ Cost run(AllReduce all_reduce, std::int64_t length, const ProcessGroup& world) {
   return cost;
 }
 
+struct Message {
+  int from;
+  int to;
+};
+
+/// On rank 0, the messages of all ranks. A receive has the same group as its send.
+std::vector<Message> messages_of(AllReduce all_reduce, std::int64_t length,
+                                 const ProcessGroup& world) {
+  const std::vector<Span> spans = spans_of(world, [&] { all_reduce(sg::zeros({length}), world); });
+  std::map<std::string, int> senders;
+  for (const Span& span : spans)
+    if (span.name == "send") senders[span.group] = span.rank;
+  std::vector<Message> messages;
+  for (const Span& span : spans)
+    if (span.name == "recv") messages.push_back({.from = senders.at(span.group), .to = span.rank});
+  return messages;
+}
+
 void check_star() {
   for (const int ranks : {1, 2, 3, 5})
     on_ranks(ranks, [&](ProcessGroup& world) {
@@ -42,6 +61,11 @@ void check_star() {
         expect(sent == due, fmt::format("in a star of {} ranks this one sent {} floats, and not {}",
                                         ranks, sent, due));
       }
+      for (const auto& [from, to] : messages_of(star_all_reduce, 1003, world))
+        expect(from == 0 || to == 0,
+               fmt::format("in a star of {} ranks, rank {} sent to rank {}; every message should "
+                           "come from rank 0 or go to it",
+                           ranks, from, to));
     });
 }
 
@@ -96,21 +120,32 @@ void check_ring() {
             cost.extra_floats_held <= 2 * longest + 256,
             fmt::format("for {} floats on {} ranks, this one held {} more; two chunks are enough",
                         length, ranks, cost.extra_floats_held));
+        for (const auto& [from, to] : messages_of(ring_all_reduce, length, world))
+          expect(to == (from + 1) % ranks,
+                 fmt::format("for {} floats on {} ranks, rank {} sent to rank {}; in a ring it "
+                             "sends only to rank {}",
+                             length, ranks, from, to, (from + 1) % ranks));
       }
     });
 }
 
 void measure() {
-  constexpr std::int64_t length = 1 << 16;
-  fmt::print("What the busiest rank sends, as a multiple of the data, and in how many messages\n");
-  fmt::print("ranks          star          ring\n");
+  constexpr std::int64_t length = 1 << 10;
+  constexpr double latency_seconds = 10e-6;
+  constexpr double bytes_per_second = 10e9;
+  fmt::print("What the busiest rank sends, as a multiple of the data, and in how many messages.\n");
+  fmt::print("The last column follows from those, with a latency of 10 us and 10 GB/s.\n");
+  fmt::print("ranks          star          ring   the ring's latency dominates below\n");
   for (const int ranks : {2, 4, 8, 16})
     on_ranks(ranks, [&](ProcessGroup& world) {
       const Cost star = run(star_all_reduce, length, world);
       const Cost ring = run(ring_all_reduce, length, world);
       if (world.rank() != 0) return;
-      fmt::print("{:5}{:8.2f} in {:2}{:8.2f} in {:2}\n", ranks, 1.0 * star.floats_sent / length,
-                 star.sends, 1.0 * ring.floats_sent / length, ring.sends);
+      const double multiple = 1.0 * ring.floats_sent / length;
+      const double even_at_bytes = ring.sends * latency_seconds * bytes_per_second / multiple;
+      fmt::print("{:5}{:8.2f} in {:2}{:8.2f} in {:2}{:34.1f} MB\n", ranks,
+                 1.0 * star.floats_sent / length, star.sends, multiple, ring.sends,
+                 even_at_bytes / 1e6);
     });
 }
 

@@ -16,5 +16,6 @@ Tensors cut(const Tensor& data, int count);
 /// before sent. It returns when both are done. The ring has at least two ranks.
 void pass_on(const Tensor& outgoing, const Tensor& incoming, const ProcessGroup& world);
 
-/// Overwrites `data` with its sum over the ranks, by passing chunks of it round the ring.
+/// Overwrites `data` with its sum over the ranks, by passing chunks of it round the ring. Rank r of
+/// N sends only to the next rank, (r + 1) mod N.
 void ring_all_reduce(const Tensor& data, const ProcessGroup& world);

@@ -48,7 +48,18 @@ void expect_on(const Tensor& tensor, int device, const std::string& what) {
 }
 
 void expect_history(const Tensor& tensor, const std::string& what) {
-  expect(tensor.requires_grad(), what + " has no history, so backward cannot pass through it");
+  expect(tensor.requires_grad(), what + " has no history: use carry, and detach nothing");
+}
+
+void expect_gradient(const Tensor& leaf, const Tensor& expected, const std::string& what) {
+  expect(leaf.grad().defined(), what + " is undefined: use carry, and detach nothing");
+  expect_close(leaf.grad(), expected, what);
+}
+
+/// A copy within one device is no traffic, so it is noticed by its address.
+void expect_not_copied(const Tensor& tensor, const Tensor& original, const std::string& what) {
+  expect(tensor.data_ptr<float>() == original.data_ptr<float>(),
+         what + " is a copy, but a tensor that is on its device already should not be copied");
 }
 
 /// Dealing the samples out like cards gives each device as many as its share has.
@@ -98,7 +109,9 @@ void check_carry() {
     const Tensor carried = carry(x, to);
     expect_on(carried, to, "the result of " + trip);
     expect_close(carried, pattern({3, 5}), "the result of " + trip);
-    expect_history(carried, "the result of " + trip);
+    expect(carried.requires_grad(),
+           "the result of " + trip + " has no history, so backward cannot pass through it");
+    if (from == to) expect_not_copied(carried, x, "the result of " + trip);
     expect_traffic(received, sent, "in " + trip);
 
     carried.backward(pattern({3, 5}, 1).to(sg::Device{.index = to}));
@@ -125,6 +138,7 @@ void check_scatter() {
              fmt::format("{} has {} rows, and should have {}", what, shares[device].size(0),
                          lengths.at(device)));
       expect_history(shares[device], what);
+      if (device == 0) expect_not_copied(shares[0], batch, what);
       floats.at(device) = lengths.at(device) * inputs;
       at_home.push_back(shares[device].to(sg::cpu));
     }
@@ -132,7 +146,7 @@ void check_scatter() {
     expect_close(joined, pattern(batch.shape()), "the joined shares of " + each.name());
     expect_traffic(floats, {}, "in scattering " + each.name());
     joined.backward(pattern(batch.shape(), 1));
-    expect_close(batch.grad(), pattern(batch.shape(), 1), "the gradient of " + each.name());
+    expect_gradient(batch, pattern(batch.shape(), 1), "the gradient of " + each.name());
     expect_traffic({}, floats, "in the backward of scattering " + each.name());
   }
 }
@@ -147,6 +161,11 @@ Tensor run_watched(Returned returned, const Tensors& weights, const Tensor& batc
   const Model watched = [&](const Tensors& replica, const Tensor& samples) {
     ++calls.at(samples.device().index);
     rows.at(samples.device().index) += samples.size(0);
+    if (samples.device().index == 0) {
+      expect_not_copied(samples, batch, "the share that device 0 runs the model on");
+      for (std::size_t i = 0; i < weights.size(); ++i)
+        expect_not_copied(replica.at(i), weights[i], fmt::format("weight {} on device 0", i));
+    }
     return two_layers(replica, samples);
   };
   Tensor result = returned == Returned::outputs
@@ -192,11 +211,10 @@ void check_steps(Returned returned, const Case& each) {
 
     result.backward(pattern(expected.shape(), 5));
     expected.backward(pattern(expected.shape(), 5));
-    if (step == 2)
-      expect_close(batch.grad(), plain_batch.grad(), "the batch's gradient in " + where);
+    if (step == 2) expect_gradient(batch, plain_batch.grad(), "the batch's gradient in " + where);
     for (std::size_t i = 0; i < weights.size(); ++i)
-      expect_close(weights[i].grad(), plain_weights[i].grad(),
-                   fmt::format("the gradient of weight {} in {}", i, where));
+      expect_gradient(weights[i], plain_weights[i].grad(),
+                      fmt::format("the gradient of weight {} in {}", i, where));
     expect_traffic(results, gradients, "in the backward of " + where);
 
     for (const Tensors& trained : {weights, plain_weights}) {
@@ -217,23 +235,30 @@ void check_loss() {
 
 void measure() {
   fmt::print("One step of Adam on 8 samples, in multiples of the weights' size\n");
-  fmt::print("            sent + received          peak memory\n");
-  fmt::print("devices   device 0   device 1   device 0   device 1\n");
-  for (const int devices : {2, 4, 8}) {
+  fmt::print("                  sent + received                         peak memory\n");
+  fmt::print(
+      "devices   device 0   device 1   a ring's rank   device 0   device 1: forward   backward\n");
+  for (const int devices : {2, 3, 4, 8}) {
     const Tensors weights = make_weights(1024);
+    const auto size = static_cast<double>(floats_in(weights));
+    const auto traffic = [&](int device) {
+      return (floats_sent.at(device) + floats_received.at(device)) / size;
+    };
+    const auto peak = [&](int device) {
+      return sg::memory_stats({.index = device}).peak_bytes / (4 * size);
+    };
+
     reset_traffic();
     for (const int device : {0, 1}) sg::reset_peak_memory_stats({.index = device});
-    parallel_loss(two_layers, loss_of, weights, pattern({8, inputs}), devices).backward();
+    const Tensor loss = parallel_loss(two_layers, loss_of, weights, pattern({8, inputs}), devices);
+    const double forward_peak = peak(1);
+    sg::reset_peak_memory_stats({.index = 1});
+    loss.backward();
     sg::optim::Adam(weights).step();
-
-    const auto size = static_cast<double>(floats_in(weights));
-    fmt::print("{:7}", devices);
-    for (const int device : {0, 1})
-      fmt::print("{:11.1f}", (floats_sent.at(device) + floats_received.at(device)) / size);
-    for (const int device : {0, 1})
-      fmt::print("{:11.1f}", sg::memory_stats({.index = device}).peak_bytes / (4 * size));
-    fmt::print("\n");
+    fmt::print("{:7}{:11.1f}{:11.1f}{:16.1f}{:11.1f}{:20.1f}{:11.1f}\n", devices, traffic(0),
+               traffic(1), 4.0 * (devices - 1) / devices, peak(0), forward_peak, peak(1));
   }
+  fmt::print("The ring's column is its formula, and the others are measured.\n");
   reset_traffic();
 }
 

@@ -21,6 +21,7 @@ Tensor carry(const Tensor& x, int device);
 
 // From here on, `batch` and `weights` are on device 0 and must not be changed. `batch` has at least
 // one row, and each row is a sample. Backward must reach the weights, and `batch` if that needs it.
+// Device 0 computes with the weights themselves and with a view of `batch`, and not with copies.
 
 /// Cuts `batch` into shares of consecutive rows, and returns share d on device d. Their lengths
 /// differ by at most 1, and the longer ones come first. There is a share for each of the `devices`,

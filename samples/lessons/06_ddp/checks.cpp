@@ -1,12 +1,10 @@
 #include "grading/checks.h"
 
-#include <unistd.h>
-
 #include <algorithm>
-#include <fstream>
 
 #include "ddp.h"
 #include "grading/network.h"
+#include "grading/trace.h"
 
 namespace {
 
@@ -119,24 +117,14 @@ struct Events {
   std::string order;
 };
 
-/// A trace has a line for each span, in the order of their ends. Its times are not used.
 Events trace_backward(const Network& network, const Tensor& batch, const ProcessGroup& world) {
-  const std::filesystem::path path =
-      std::filesystem::temp_directory_path() / fmt::format("lesson_06_ddp.{}.json", getpid());
-  sg::dist::Trace trace(world);
-  Events events{.started = watch_backward(network, batch, world), .order = ""};
-  trace.save(path);
-  if (world.rank() != 0) return events;
-
-  std::ifstream file(path);
-  for (std::string line; std::getline(file, line);) {
-    if (line.find(R"("pid":0,)") == std::string::npos) continue;
-    if (line.find(R"("cat":"wait")") != std::string::npos) events.order += 'w';
-    const std::string mark = R"("name":"layer )";
-    if (const std::size_t place = line.find(mark); place != std::string::npos)
-      events.order += line[place + mark.size()];
+  Events events;
+  const auto step = [&] { events.started = watch_backward(network, batch, world); };
+  for (const Span& span : spans_of(world, step)) {
+    if (span.rank != 0) continue;
+    if (span.category == "wait") events.order += 'w';
+    if (span.name.starts_with("layer ")) events.order += span.name.back();
   }
-  std::filesystem::remove(path);
   return events;
 }
 
@@ -219,20 +207,38 @@ void check_shares() {
         const std::string where = fmt::format("with {} of {} samples on this one of {} ranks",
                                               losses.numel(), whole.numel(), world.size());
 
+        bool reached = false;
+        losses.register_post_accumulate_grad_hook([&] { reached = true; });
+
         const Tensor loss = loss_of_share(losses, world);
         expect(loss.defined() && loss.numel() == 1 && loss.requires_grad(),
                where + ", the result is not a scalar that backward can start from");
         expect_close(losses, all[world.rank()], where + ", `losses` after the call");
         loss.backward();
+        expect(reached,
+               where +
+                   ", backward does not reach `losses`. It must, even if they are empty: otherwise "
+                   "this rank's hooks never run, and the others wait for it in vain");
         const Tensor mean = loss.detach().reshape({}).clone();
         world.all_reduce(mean, sg::dist::ReduceOp::avg);
         expect_close(mean, sg::mean(whole), where + ", the mean of the ranks' results");
         if (losses.numel() == 0) continue;
-        expect(losses.grad().defined(), where + ", backward does not reach the losses");
         expect_close(losses.grad() / world.size(), sg::ones_like(losses) / whole.numel(),
                      where + ", the weight of a sample in the averaged gradient");
       }
     });
+}
+
+/// Rank 1 leaves out the middle one of three layers.
+void skip_a_layer(ProcessGroup& world) {
+  const auto network = make_network(3, width);
+  const Tensors parameters = network.parameters();
+  average_each(parameters, world);
+  Tensor x = pattern({2, width}, world.rank());
+  int index = 0;
+  for (const auto& layer : *network->layers)
+    if (index++ != 1 || world.rank() != 1) x = sg::tanh(layer(x));
+  loss_of(x).backward();
 }
 
 void measure() {
@@ -250,6 +256,14 @@ void measure() {
       fmt::print("{:8}{:14}{:39.1f}%   {}\n", capacity, world.stats().all_reduces,
                  100.0 * early / floats_in(network.parameters()), events.order);
     });
+
+  fmt::print("With average_each, when rank 1 of 2 skips one of 3 layers:\n");
+  try {
+    on_ranks(2, skip_a_layer);
+    fmt::print("no error\n");
+  } catch (const sg::Error& error) {
+    fmt::print("{}\n", error.what());
+  }
 }
 
 }  // namespace

@@ -26,5 +26,5 @@ void average_together(const Tensors& bucket, const ProcessGroup& world);
 /// `losses` has one dimension, with the loss of each of this rank's samples. Ranks may have
 /// different numbers of samples, and some may have none. Returns a scalar to call backward on: the
 /// mean of the ranks' results is the mean loss of all samples, and so is the mean of their
-/// gradients.
+/// gradients. Backward must reach `losses` on every rank, also where they are empty.
 Tensor loss_of_share(const Tensor& losses, const ProcessGroup& world);

@@ -56,6 +56,16 @@ void expect_history(const Tensor& tensor, const std::string& what) {
   expect(tensor.requires_grad(), what + " has no history: is something detached?");
 }
 
+void expect_gradient(const Tensor& leaf, const std::string& what) {
+  expect(leaf.grad().defined(),
+         what + " is undefined: is something detached, or unused on this rank?");
+}
+
+/// A leaf with the values of `x`, whose first and last dimensions are swapped in memory.
+Tensor strided(const Tensor& x) {
+  return x.detach().transpose(0, -1).clone().transpose(0, -1).requires_grad_();
+}
+
 /// Values of the shape [5, 3]. For an odd `layout` they are not contiguous.
 Tensor laid_out(int seed, int layout) {
   return layout % 2 == 0 ? pattern({5, 3}, seed) : pattern({3, 5}, seed).transpose(0, 1);
@@ -85,6 +95,13 @@ void check_enter() {
                      "the gradient of an x that is used both by and beside " + call);
         traffic.expect_all_reduces(1, x.shape(), "the backward of " + call);
       }
+
+      // Backward copies a gradient that its caller holds, and a copy is contiguous. The backward of
+      // a transpose gives a view that nobody else holds, which arrives as it is.
+      const Tensor x = pattern({5, 3}).requires_grad_();
+      sg::sum(enter(x, world).transpose(0, 1) * pattern({3, 5}, world.rank())).backward();
+      expect_close(x.grad(), sum_over_ranks(1, world),
+                   "the gradient of x when the result of " + call + " is transposed");
     });
 }
 
@@ -144,12 +161,16 @@ void check_share_of(const Counts& counts, const ProcessGroup& world) {
          fmt::format("{} has {} bytes, but keeps {} alive: is it a view of the whole?", where,
                      bytes_of(share), held));
 
-  const FeedForward whole = make_block(width, hidden);
+  FeedForward whole = make_block(width, hidden);
+  whole.up_weight = strided(whole.up_weight);
+  whole.down_weight = strided(whole.down_weight);
   const Tensors second = tensors_of(take_share(whole, world));
   const Tensors expected = tensors_of(make_block(width, hidden));
   for (std::size_t i = 0; i < own.size(); ++i) {
     expect_close(joined(own[i], names.at(i), world), expected[i],
                  fmt::format("{}, joined from {} ranks,", names.at(i), world.size()));
+    expect_close(second[i], own[i],
+                 fmt::format("{} in {}, if the weights are not contiguous,", names.at(i), where));
     second[i].detach().fill_(7);
     expect(sg::allclose(tensors_of(whole)[i], expected[i]),
            fmt::format("writing to {} in {} changes the whole block", names.at(i), where));
@@ -194,7 +215,7 @@ void check_two_blocks(std::int64_t own_hidden, const sg::Shape& shape, const Pro
   const Tensor expected = plain_middle + plain_forward(wholes[1], plain_middle);
   expected.backward(pattern(shape, 8));
 
-  const Tensor x = pattern(shape, 7).requires_grad_();
+  const Tensor x = strided(pattern(shape, 7));
   Traffic traffic(world);
   const Tensor middle = split_forward(shares[0], x, world);
   expect_close(middle, plain_middle, "the output " + where);
@@ -207,14 +228,11 @@ void check_two_blocks(std::int64_t own_hidden, const sg::Shape& shape, const Pro
 
   output.backward(pattern(shape, 8));
   for (const int block : {1, 0})
-    for (int i = 3; i >= 0; --i) {
-      const std::string what =
-          fmt::format("the gradient of {} in block {} of 2 {}", names.at(i), block + 1, where);
-      expect(tensors_of(shares.at(block))[i].grad().defined(),
-             what + " is undefined: is something detached?");
-    }
-  expect(x.grad().defined(),
-         "the gradient of x " + where + " is undefined: is something detached?");
+    for (int i = 3; i >= 0; --i)
+      expect_gradient(
+          tensors_of(shares.at(block))[i],
+          fmt::format("the gradient of {} in block {} of 2 {}", names.at(i), block + 1, where));
+  expect_gradient(x, "the gradient of x " + where);
   expect_close(x.grad(), plain_x.grad(), "the gradient of x " + where);
   traffic.expect_all_reduces(2, shape, "the backward of two blocks " + where);
   for (const int block : {1, 0})
@@ -263,15 +281,17 @@ void check_forward() {
 }
 
 void measure() {
-  fmt::print("Forward and backward of a block of width 64 with 256 hidden features, on rank 0\n");
-  fmt::print("ranks  tokens  weights (kB)  more at the peak (kB)  all-reduces  sent (kB)\n");
-  for (const std::int64_t tokens : {32, 128})
+  fmt::print("Forward and backward of a block of width 64, on rank 0\n");
+  fmt::print(
+      "ranks  hidden  tokens  weights (kB)  more at the peak (kB)  all-reduces  sent (kB)\n");
+  for (const auto& sizes : {std::pair(256, 32), std::pair(256, 128), std::pair(512, 128)})
     for (const int ranks : {1, 2, 4, 8})
       on_ranks(ranks, [&](ProcessGroup& world) {
-        const FeedForward share = take_share(make_block(64, 256), world);
+        const auto [hidden, tokens] = sizes;
+        const FeedForward share = take_share(make_block(64, hidden), world);
         const Cost cost = cost_of_step(share, tokens, world);
         if (world.rank() != 0) return;
-        fmt::print("{:5}{:8}{:14.1f}{:23.1f}{:13}{:11.1f}\n", ranks, tokens,
+        fmt::print("{:5}{:8}{:8}{:14.1f}{:23.1f}{:13}{:11.1f}\n", ranks, hidden, tokens,
                    kilobytes(bytes_of(share)), kilobytes(cost.extra_bytes_held), cost.all_reduces,
                    kilobytes(cost.bytes_sent));
       });

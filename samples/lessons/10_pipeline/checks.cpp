@@ -203,11 +203,15 @@ void check_steps(Kind kind, const Rows& rows, const ProcessGroup& world) {
     const std::int64_t widths =
         (rank == 0 ? 0 : width_before(rank)) + (last ? 0 : width_before(rank + 1));
     const std::int64_t bytes = 4 * batch.size(0) * widths;
-    expect(after.sends - before.sends == messages && after.bytes_sent - before.bytes_sent == bytes,
-           fmt::format("when {} returned, this stage had started {} messages and sent {} bytes; it "
-                       "should have sent {} with {} bytes",
-                       where, after.sends - before.sends, after.bytes_sent - before.bytes_sent,
-                       messages, bytes));
+    const std::int64_t started = after.sends - before.sends;
+    const std::int64_t sent = after.bytes_sent - before.bytes_sent;
+    const bool is_pending = started == messages && sent < bytes;
+    expect(
+        started == messages && sent == bytes,
+        fmt::format("when {} returned, this stage had started {} messages and sent {} bytes; it "
+                    "should have sent {} with {} bytes{}",
+                    where, started, sent, messages, bytes,
+                    is_pending ? ". A send was still pending: wait for it before returning" : ""));
   }
 }
 
@@ -267,8 +271,9 @@ std::vector<std::string> draw(Kind kind, const std::vector<int>& ticks, int micr
     for (std::size_t i = 0; i < schedules[stage].size(); ++i) {
       const auto [backward, microbatch] = schedules[stage][i];
       rows[stage].resize(starts.at(stage).at(i), '.');
-      rows[stage].append((backward ? 2 : 1) * ticks[stage],
-                         static_cast<char>((backward ? 'a' : '0') + microbatch));
+      rows[stage].append(
+          (backward ? 2 : 1) * ticks[stage],
+          static_cast<char>(backward ? 'a' + microbatch % 26 : '0' + microbatch % 10));
     }
     rows[stage].resize(rows[0].size(), '.');
   }
@@ -291,7 +296,7 @@ void measure() {
       "With 4 stages:      idle ticks    with stage 2 twice as slow    peak kB on stage 0\n");
   fmt::print(
       "microbatches     GPipe    1F1B                 GPipe    1F1B         GPipe    1F1B\n");
-  for (const int microbatches : {1, 2, 4, 8, 16})
+  for (const int microbatches : {1, 2, 4, 8, 16, 256})
     on_ranks(4, [&](ProcessGroup& world) {
       std::vector<double> peaks;
       for (const Kind kind : kinds) {
@@ -304,7 +309,7 @@ void measure() {
       const auto idle = [&](Kind kind, int ticks_of_stage_2) {
         return idle_percent(draw(kind, {1, 1, ticks_of_stage_2, 1}, microbatches));
       };
-      fmt::print("{:12}{:9.0f}%{:7.0f}%{:21.0f}%{:7.0f}%{:14.0f}{:8.0f}\n", microbatches,
+      fmt::print("{:12}{:9.1f}%{:7.1f}%{:21.1f}%{:7.1f}%{:14.0f}{:8.0f}\n", microbatches,
                  idle(kinds[0], 1), idle(kinds[1], 1), idle(kinds[0], 2), idle(kinds[1], 2),
                  peaks[0], peaks[1]);
     });
