@@ -4,6 +4,7 @@
 
 #include <cmath>
 #include <exception>
+#include <set>
 
 #include "scalar_autograd.h"
 
@@ -230,6 +231,18 @@ void expect_same(const Neuron& yours, const Neuron& expected, const std::string&
     expect_near(yours.weights[i]->value, expected.weights[i]->value, "a weight of " + which);
 }
 
+void spoil_grads(const Neuron& neuron) {
+  neuron.bias->grad = 3;
+  for (const Value& weight : neuron.weights) weight->grad = -2;
+}
+
+std::int64_t edges_below(const Value& result, std::set<Value>& seen) {
+  if (!seen.insert(result).second) return 0;
+  std::int64_t edges = 0;
+  for (const Edge& edge : result->edges) edges += 1 + edges_below(edge.input, seen);
+  return edges;
+}
+
 void check_train() {
   for (const auto& [inputs, hidden] : {std::pair{2, 3}, {4, 1}}) {
     const Tensors parameters = make_parameters(inputs, hidden);
@@ -240,34 +253,55 @@ void check_train() {
       const Tensor outputs = sg::linear(sg::tanh(sg::linear(x, parameters[0], parameters[1])),
                                         parameters[2], parameters[3]);
       std::vector<Sample> samples;
+      std::int64_t most_slopes = 0;
       for (std::int64_t i = 0; i < x.size(0); ++i) {
         samples.push_back({x[i].to_vector<double>(), targets[i].item()});
-        expect_near(predict(model, samples[i].inputs)->value, outputs[i].item(), "a prediction");
+        const Value prediction = predict(model, samples[i].inputs);
+        expect_near(prediction->value, outputs[i].item(), "a prediction");
+        std::set<Value> seen;
+        most_slopes += edges_below(prediction, seen) + 16;
+      }
+
+      std::string when = fmt::format("after step {}", step);
+      if (step == 3) {
+        spoil_grads(model.output);
+        for (const Neuron& neuron : model.hidden) spoil_grads(neuron);
+        when += ", which began with old numbers in every grad,";
       }
 
       const double rate = 0.1 * step;
       const Tensor loss = sg::mean(sg::pow(outputs - targets, 2));
+      slopes_used = 0;
       expect_near(train_step(model, samples, rate), loss.item(),
                   fmt::format("the loss of step {}", step));
+      expect(slopes_used <= most_slopes,
+             fmt::format("train_step used {} slopes, and {} are enough; predict each sample once, "
+                         "and go down each edge once",
+                         slopes_used, most_slopes));
       const Tensors grads = sg::autograd::grad({loss}, parameters);
       for (std::size_t i = 0; i < grads.size(); ++i) parameters[i].detach() -= rate * grads[i];
 
       const Perceptron due = model_from(parameters);
-      expect_same(model.output, due.output, fmt::format("the output neuron after step {}", step));
+      expect_same(model.output, due.output, "the output neuron " + when);
       for (int i = 0; i < hidden; ++i)
-        expect_same(model.hidden[i], due.hidden[i],
-                    fmt::format("hidden neuron {} after step {}", i, step));
+        expect_same(model.hidden[i], due.hidden[i], fmt::format("hidden neuron {} {}", i, when));
     }
   }
 }
 
 void measure() {
   fmt::print("Slopes used for y = y * y, repeated\nsquarings  by paths  in order\n");
+  std::int64_t most = 0;
   for (const int depth : {2, 4, 6, 8, 10, 12}) {
     Value y = leaf(1);
     for (int i = 0; i < depth; ++i) y = y * y;
-    fmt::print("{:9}{:10}{:10}\n", depth, work_of(by_paths, y), work_of(backward, y));
+    most = work_of(by_paths, y);
+    fmt::print("{:9}{:10}{:10}\n", depth, most, work_of(backward, y));
   }
+  const double seconds = std::ldexp(static_cast<double>(most), 60 - 12) / 1e9;
+  fmt::print(
+      "Doubled up to 60 squarings, the paths take {:.0f} years at a billion slopes a second\n",
+      seconds / (365.25 * 24 * 3600));
 
   fmt::print("\nLearning exclusive or, with 4 hidden neurons\n");
   const std::vector<Sample> samples{{{0, 0}, 0}, {{0, 1}, 1}, {{1, 0}, 1}, {{1, 1}, 0}};

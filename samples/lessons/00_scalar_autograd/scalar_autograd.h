@@ -89,4 +89,6 @@ Value predict(const Perceptron& model, const std::vector<double>& inputs);
 
 /// The loss is the mean over the samples of (prediction - target)^2. Subtracts `rate` times its
 /// gradient from the value of every weight and bias, and returns the loss from before that update.
+/// What their `grad` held before plays no part. It uses at most one `times_slope` for each edge of
+/// one prediction of each sample, and 16 more for each sample.
 double train_step(const Perceptron& model, const std::vector<Sample>& samples, double rate);

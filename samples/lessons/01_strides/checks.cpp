@@ -145,6 +145,14 @@ void measure() {
     fmt::print("{:28}{:10}{:10}{:14}{:.1f}\n", name, text(view.shape), text(view.strides),
                reshape(view, {count}) ? "is free" : "takes a copy", 100.0 * changes / count);
   }
+
+  const View& expanded = views.back().second;
+  std::vector<int> matrix(sg::Shape(x.shape).numel());
+  for (std::int64_t i = 0; i < std::ssize(matrix); ++i) ++matrix.at(address(expanded, i));
+  fmt::print(
+      "\nAfter adding 1 to each element of the expanded view in turn, a row of zeros begins {} {} "
+      "{}\n",
+      matrix[0], matrix[1], matrix[2]);
 }
 
 }  // namespace

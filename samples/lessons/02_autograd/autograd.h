@@ -52,5 +52,6 @@ Id multiply(Tape& tape, Id a, Id b);
 Id product(Tape& tape, Id a, Id b);
 
 /// log(1 + exp(x)) as one op of the library's autograd, for float32 or float64. Its value and
-/// gradient are right for every finite x, and it saves one tensor, with `Op::save`.
+/// gradient are right to three digits for every finite x, even where they are as tiny as at -50.
+/// It saves one tensor, with `Op::save`. Backward reads that from `back.saved`, and captures none.
 Tensor own_softplus(const Tensor& x);

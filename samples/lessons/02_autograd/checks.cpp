@@ -164,11 +164,39 @@ std::pair<Tensor, int> counting_saved(Tensor (*function)(const Tensor&), const T
   return {result, saved};
 }
 
+/// A hook moves what the op saves out of the library's memory, and brings it back times `factor`.
+Tensor softplus_with_hook(const Tensor& x, double factor) {
+  const sg::SavedTensorHooks hooks([factor](const Tensor& saved) {
+    return [factor, values = saved.to_vector<double>(), dtype = saved.dtype()] {
+      return (sg::from_data(values) * factor).to(dtype);
+    };
+  });
+  return own_softplus(x);
+}
+
+void check_use_of_saved() {
+  const Tensor x = pattern({1000}).requires_grad_();
+  const auto gradient = [&](double factor) {
+    return sg::autograd::grad({softplus_with_hook(x, factor).sum()}, {x})[0];
+  };
+  expect(!sg::allclose(gradient(1), gradient(0.5)),
+         "a hook changed the saved tensor, and the gradient stayed the same; backward must read "
+         "back.saved(0), and not a captured tensor");
+
+  const std::int64_t before = sg::memory_stats().live_bytes;
+  const Tensor loss = softplus_with_hook(x + 1, 1).sum();
+  expect(sg::memory_stats().live_bytes - before < 1000,
+         "a hook moved the saved tensor away, but the op still holds memory; its backward must "
+         "capture no tensor");
+}
+
 void check_softplus() {
   for (const sg::DType dtype : {sg::float32, sg::float64}) {
     Tensors inputs{3 * pattern({3, 4}).transpose(0, 1)};
     for (const double value : {0.0, 12.0, 100.0, 1000.0, -8.0, -1000.0})
       inputs.push_back(sg::tensor({value, -4.0}));
+    // The tolerance goes by the largest element, so these tiny results must stand alone.
+    for (const double value : {-20.0, -50.0}) inputs.push_back(sg::full({1}, value));
     for (const Tensor& input : inputs) {
       const std::string of = input.dim() == 1 ? fmt::format("{}", input[0].item()) : "a matrix";
       const Tensor x = input.to(dtype).clone().requires_grad_();
@@ -188,6 +216,7 @@ void check_softplus() {
                "the softplus of a tensor that needs no gradient");
   sg::autograd::gradcheck([](const Tensors& x) { return own_softplus(x[0]) * x[0]; },
                           {pattern({4}).to(sg::float64).requires_grad_()});
+  check_use_of_saved();
 }
 
 void measure_tape() {
@@ -207,15 +236,15 @@ void measure() {
   const std::vector<std::pair<std::string, Tensor (*)(const Tensor&)>> versions{
       {"first formula", [](const Tensor& x) { return sg::log(1 + sg::exp(x)); }},
       {"second formula",
-       [](const Tensor& x) { return sg::relu(x) + sg::log(1 + sg::exp(-sg::abs(x))); }},
+       [](const Tensor& x) { return sg::relu(x) + sg::log1p(sg::exp(-sg::abs(x))); }},
       {"your op", own_softplus}};
-  fmt::print("softplus        at 1000  slope at 1000  slope at 0  tensors saved\n");
+  fmt::print("softplus         at -20  at 1000  slope at 1000  slope at 0  tensors saved\n");
   for (const auto& [name, function] : versions) {
-    const Tensor x = sg::tensor({1000.0, 0.0}).requires_grad_();
+    const Tensor x = sg::tensor({1000.0, 0.0, -20.0}).requires_grad_();
     const auto [y, saved] = counting_saved(function, x);
     y.sum().backward();
-    fmt::print("{:15}{:>8}{:>15}{:>12}{:>15}\n", name, y[0].item(), std::abs(x.grad()[0].item()),
-               x.grad()[1].item(), saved);
+    fmt::print("{:15}{:>8.2g}{:>9}{:>15}{:>12}{:>15}\n", name, y[2].item(), y[0].item(),
+               std::abs(x.grad()[0].item()), x.grad()[1].item(), saved);
   }
 }
 

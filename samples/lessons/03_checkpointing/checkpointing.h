@@ -13,7 +13,7 @@ struct Segment {
 
 /// Returns `segment.forward(x)`, but keeps only `x` for backward, which runs the segment once more.
 /// Backward adds the same to every leaf's gradient as after a plain call, also if `x` needs none.
-/// The caller's `segment` may be gone by then.
+/// The caller's `segment` may be gone by then. `x` goes through `Op::save` and `back.saved`.
 Tensor recompute(const Segment& segment, const Tensor& x);
 
 /// Runs `layers` in order: the first `lengths[0]` as one recomputed segment, the next `lengths[1]`

@@ -66,7 +66,8 @@ Outcome run(const Forward& forward, int depth, bool input_needs_grad, int rounds
     outcome.held = static_cast<double>(sg::memory_stats().live_bytes - before) / activation_bytes;
     for (Segment& layer : passing)
       layer.forward = [](const Tensor& /*x*/) -> Tensor {
-        throw sg::Error("backward used the caller's segment, which may be gone; keep a copy");
+        throw sg::Error(
+            "backward used the caller's segment, which may be gone; capture it by value");
       };
     expect(loss.requires_grad(), "the result needs no gradient, though the parameters do");
     loss.backward();
@@ -93,7 +94,27 @@ Outcome compare(const Forward& yours, const Forward& plain, int depth, bool inpu
   return outcome;
 }
 
+/// The weight's gradient, when a hook gives back `factor` times what was saved.
+Tensor gradient_with_hook(double factor) {
+  int runs = 0;
+  const Segment layer = make_layers(1, runs)[0];
+  const Tensor x = pattern({3, width});
+  Tensor result;
+  {
+    const sg::SavedTensorHooks hooks([factor](const Tensor& saved) {
+      return [factor, kept = saved.detach()] { return kept * factor; };
+    });
+    result = recompute(layer, x);
+  }
+  result.sum().backward();
+  return layer.parameters[0].grad();
+}
+
 void check_recompute() {
+  // This comes first, since here a segment that was captured by reference still exists.
+  compare([](const Layers& layers, const Tensor& x) { return recompute(layers[0], x); }, plainly, 1,
+          true);
+
   using Call = Tensor (*)(const Segment&, const Tensor&);
   const Call plain_call = [](const Segment& segment, const Tensor& x) {
     return segment.forward(x);
@@ -121,6 +142,10 @@ void check_recompute() {
     expect(held < 2.5, fmt::format("after forward, a segment holds {:.0f} activations", held));
   }
 
+  expect(!sg::allclose(gradient_with_hook(1), gradient_with_hook(0.5)),
+         "a hook changed the saved x, and the gradients stayed the same; keep x with op.save, and "
+         "read it from back.saved(0)");
+
   int runs = 0;
   const Layers layers = make_layers(1, runs);
   const sg::NoGrad no_grad;
@@ -146,18 +171,32 @@ std::string text(const Lengths& lengths) {
   return joined;
 }
 
+/// Puts a layer without parameters before and after each layer.
+Forward padded(const Forward& forward) {
+  return [forward](const Layers& layers, const Tensor& x) {
+    const Segment bare{[](const Tensor& h) { return sg::sin(h); }, {}};
+    Layers all;
+    for (const Segment& layer : layers) all.insert(all.end(), {bare, layer, bare});
+    return forward(all, x);
+  };
+}
+
 void check_segments() {
   for (const Lengths& lengths :
-       {Lengths{1}, Lengths{1, 3, 2}, Lengths{5, 1}, Lengths{8, 7, 6, 5, 4, 3, 2, 2}}) {
+       {Lengths{1}, Lengths{1, 2, 5}, Lengths{5, 1}, Lengths{8, 7, 6, 5, 4, 3, 2, 2}}) {
     const int depth = std::accumulate(lengths.begin(), lengths.end(), 0);
     const Outcome outcome = compare(in_segments(lengths), plainly, depth, depth % 2 == 0);
-    const int most_held = static_cast<int>(lengths.size()) + lengths.back() + 1;
+    const int most_held = static_cast<int>(lengths.size()) + 1;
     const int highest = peak_of(lengths, 1) + 8;
     expect(outcome.held < most_held + 0.5 && outcome.peak < highest + 0.5,
            fmt::format("segments of {} hold {:.0f} activations after forward and {:.0f} at the "
                        "peak; {} and {} are enough",
                        text(lengths), outcome.held, outcome.peak, most_held, highest));
   }
+  fmt::print(
+      "Trying an x that needs no gradient, and segments that start or end without parameters.\n");
+  for (const Lengths& lengths : {Lengths{3, 3}, Lengths{1, 2, 3}})
+    compare(padded(in_segments(lengths)), padded(plainly), 2, false);
 }
 
 void check_plan() {
@@ -184,57 +223,97 @@ void check_plan() {
 
 Tensor add_noise(const Tensor& x) { return x + sg::rand(x.shape()); }
 
+/// The generator must not stand at the same place after every call. If it does, this finds out why.
+void check_generator_after_calls() {
+  const Tensor zero = sg::zeros({16});
+  bool draws_twice = false;
+  const Function segment = repeatable([&draws_twice](const Tensor& x) {
+    if (draws_twice) add_noise(x);
+    return add_noise(x);
+  });
+  segment(zero);
+  const Tensor after = add_noise(zero);
+  segment(zero);
+  if (!sg::allclose(add_noise(zero), after)) return;
+
+  const std::string fault = "the same numbers came after two calls of one segment: ";
+  draws_twice = true;
+  expect(!sg::allclose(segment(zero), after),
+         fault + "the generator goes on from where the segment's run left it");
+  expect(!sg::allclose(add_noise(zero), after),
+         fault + "every call leaves the generator at the same seed, and needs a new one");
+  throw sg::Error(
+      fault +
+      "the seed for afterwards comes from the segment's own numbers; draw it before the run");
+}
+
+struct Draw {
+  Tensor numbers;
+  std::string place;
+};
+
 /// What two training steps draw, in two segments and between all their calls. It calls the
 /// segments as forward and backward do.
-Tensors draws_of_training(std::uint64_t seed) {
+std::vector<Draw> draws_of_training(std::uint64_t seed) {
   sg::manual_seed(seed);
   const Tensor zero = sg::zeros({16});
-  Tensors draws;
-  for (int step = 0; step < 2; ++step) {
+  std::vector<Draw> draws;
+  const auto note = [&](const Tensor& numbers, const std::string& place) {
+    draws.push_back({numbers, fmt::format("{} (from manual_seed({}))", place, seed)});
+  };
+  for (int step = 1; step <= 2; ++step) {
     std::vector<std::pair<Function, Tensor>> segments;
     for (int i = 0; i < 2; ++i) {
       Function passing = add_noise;
       const Function segment = repeatable(passing);
       passing = nullptr;
       segments.emplace_back(segment, segment(zero));
-      draws.push_back(segments.back().second);
-      draws.push_back(add_noise(zero));
+      note(segments.back().second, fmt::format("in segment {} of step {}", i + 1, step));
+      note(add_noise(zero),
+           fmt::format("after the first call of segment {} of step {}", i + 1, step));
     }
     for (const int i : {1, 0, 0}) {
       expect_close(segments[i].first(zero + 1), segments[i].second + 1, "a repeated call's noise");
-      draws.push_back(add_noise(zero));
+      note(add_noise(zero),
+           fmt::format("after a repeated call of segment {} of step {}", i + 1, step));
     }
   }
   const Function first = repeatable(add_noise);
   const Function second = repeatable(add_noise);
-  draws.push_back(first(zero));
-  draws.push_back(second(zero));
+  note(first(zero), "in the first of two segments that were made before either ran");
+  note(second(zero), "in the second of two segments that were made before either ran");
   return draws;
 }
 
 void check_random() {
-  Tensors draws = draws_of_training(1);
-  expect(sg::allclose(sg::cat(draws_of_training(1)), sg::cat(draws)),
-         "after the same manual_seed, a second run drew other numbers");
-  for (const Tensor& draw : draws_of_training(2)) draws.push_back(draw);
+  std::vector<Draw> draws = draws_of_training(1);
+  const std::vector<Draw> again = draws_of_training(1);
+  for (std::size_t i = 0; i < draws.size(); ++i)
+    expect(sg::allclose(again[i].numbers, draws[i].numbers),
+           "a second run from the same seed drew other numbers " + draws[i].place);
+  check_generator_after_calls();
+  for (const Draw& draw : draws_of_training(2)) draws.push_back(draw);
   for (std::size_t i = 0; i < draws.size(); ++i)
     for (std::size_t j = 0; j < i; ++j)
-      expect(!sg::allclose(draws[i], draws[j]),
-             "the same numbers came twice: in two segments, after two calls, or from two seeds");
+      expect(!sg::allclose(draws[i].numbers, draws[j].numbers),
+             fmt::format("the same numbers came {}\nand {}", draws[j].place, draws[i].place));
 }
 
 void measure() {
   constexpr int depth = 64;
-  fmt::print("{} layers; the peak is in activations\n{:36} peak  layers run\n", depth, "segments");
-  const auto show = [](const std::string& name, const Forward& forward) {
+  fmt::print("{} layers; the peak is in activations\n{:36}formula  peak  layers run\n", depth,
+             "segments");
+  const auto show = [](const std::string& name, int formula, const Forward& forward) {
     const Outcome outcome = run(forward, depth, false);
-    fmt::print("{:36}{:5.0f}{:12}\n", name, outcome.peak, outcome.runs);
+    fmt::print("{:36}{:7}{:6.0f}{:12}\n", name, formula, outcome.peak, outcome.runs);
   };
-  show("none", plainly);
-  for (int length = 1; length <= depth; length *= 2)
-    show(fmt::format("{} of {}", depth / length, length),
-         in_segments(Lengths(depth / length, length)));
-  show("your plan, " + text(plan(depth, 1)), in_segments(plan(depth, 1)));
+  show("none", depth, plainly);
+  for (int length = 1; length <= depth; length *= 2) {
+    const Lengths equal(depth / length, length);
+    show(fmt::format("{} of {}", equal.size(), length), peak_of(equal, 1), in_segments(equal));
+  }
+  const Lengths planned = plan(depth, 1);
+  show("your plan, " + text(planned), peak_of(planned, 1), in_segments(planned));
 
   // For x = 1 the right gradient of dropout equals its result.
   fmt::print("\nWrong elements in the gradient of a recomputed dropout of 0.5\n");

@@ -34,6 +34,21 @@ void compare_with_library(Format format, sg::DType dtype, int lowest, int highes
   for (std::size_t i = 0; i < values.size(); ++i) expect_rounding(format, values[i], due[i]);
 }
 
+/// The doubles next to a tie. A first rounding to float would make ties of them.
+void check_beside_ties(Format format) {
+  const auto expect_between = [format](double below, double tie, double above) {
+    expect_rounding(format, std::nextafter(tie, 0), below);
+    expect_rounding(format, std::nextafter(tie, infinity), above);
+  };
+  const double spacing = std::ldexp(1, -format.fraction_bits);
+  for (const double below : {1.0, 1 + spacing})
+    expect_between(below, below + spacing / 2, below + spacing);
+  const double highest_power = std::ldexp(0.5, 1 << (format.exponent_bits - 1));
+  const double smallest = 2 * spacing / highest_power;
+  expect_between(0, smallest / 2, smallest);
+  expect_between((2 - spacing) * highest_power, (2 - spacing / 2) * highest_power, infinity);
+}
+
 void check_round() {
   compare_with_library({5, 10}, sg::float16, -27, 17);
   compare_with_library({8, 7}, sg::bfloat16, -126, 127);
@@ -46,6 +61,8 @@ void check_round() {
       {0.24, 0.25}, {1.125, 1},   {1.375, 1.5},   {7.6, 8},
       {13, 12},     {14.9, 14},   {15, infinity}, {1e300, infinity}};
   for (const auto& [x, due] : tiny) expect_rounding({3, 2}, x, due);
+  for (const Format format : {Format{5, 10}, {8, 7}, {8, 23}, {3, 2}, {2, 1}})
+    check_beside_ties(format);
 }
 
 Tensors copies_of(const Tensors& tensors) {
