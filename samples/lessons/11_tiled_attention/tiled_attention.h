@@ -39,7 +39,7 @@ struct Gradients {
 /// The matrix product of `a` and `b`. The checks watch its sizes and count its work.
 Tensor product(const Tensor& a, const Tensor& b);
 
-/// The state before any key. Its peak is finite, since -infinity minus -infinity would be NaN.
+/// The state before any key.
 inline Running nothing_seen(std::int64_t queries, std::int64_t value_features) {
   return {.peak = sg::full({queries, 1}, std::numeric_limits<float>::lowest()),
           .sum = sg::zeros({queries, 1}),

@@ -19,7 +19,7 @@ class Span {
   __device__ int size() const { return size_; }
   __device__ T& operator[](long long index) const {
 #ifndef __CUDACC__
-    note_access(index, size_);
+    check_index(index, size_);
 #endif
     return data_[index];
   }

@@ -15,3 +15,16 @@ if(NOT SHARDGRAD_SANITIZE MATCHES undefined)
   target_compile_options(answer_${lesson} PRIVATE
     -fsanitize=bounds -fsanitize-undefined-trap-on-error)
 endif()
+
+# The answer reports every access to memory to access_hooks.cpp. A real sanitizer cannot be combined
+# with that, so under one the checks see no accesses, and find no races.
+target_sources(lesson_${lesson} PRIVATE ${CMAKE_CURRENT_LIST_DIR}/races.cpp)
+if(NOT SHARDGRAD_SANITIZE AND NOT CMAKE_CXX_FLAGS MATCHES -fsanitize=)
+  target_compile_options(answer_${lesson} PRIVATE -fsanitize=thread)
+  target_sources(lesson_${lesson} PRIVATE ${CMAKE_CURRENT_LIST_DIR}/access_hooks.cpp)
+endif()
+
+# Clang refuses a precompiled header that was made with other sanitizers.
+if(CMAKE_CXX_COMPILER_ID MATCHES Clang)
+  set_target_properties(answer_${lesson} PROPERTIES DISABLE_PRECOMPILE_HEADERS ON)
+endif()

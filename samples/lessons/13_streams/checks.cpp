@@ -231,7 +231,17 @@ Gather start_gather(const Tensor& whole, const Tensor& shard, const ProcessGroup
 
 void Gather::wait() {
   work_.wait();
-  if (number_ >= 0) watch.gathers.at(number_).awaited = true;
+  if (number_ < 0) return;
+  watch.gathers.at(number_).awaited = true;
+  const int started = static_cast<int>(watch.gathers.size());
+  expect(started >= std::min(watch.layers, number_ + watch.depth + 1),
+         fmt::format("too little overlap: with depth {}, start the gather of layer {} before you "
+                     "wait for that of layer {}",
+                     watch.depth, started, number_));
+  expect(watch.applied >= number_,
+         fmt::format("too little overlap: you wait for the gather of layer {} before layer {} has "
+                     "computed",
+                     number_, watch.applied));
 }
 
 Tensor apply_layer(const Tensor& x, const Tensor& weights) {
@@ -242,14 +252,6 @@ Tensor apply_layer(const Tensor& x, const Tensor& weights) {
   expect(watch.writer_of(weights) < 0,
          fmt::format("layer {} computes while the gather of layer {} overwrites its weights", layer,
                      watch.writer_of(weights)));
-  for (int next = layer + 1; next < std::min(watch.layers, layer + watch.depth + 1); ++next) {
-    expect(
-        next < started && !watch.gathers[next].awaited,
-        fmt::format("no overlap: with depth {}, the gather of layer {} should be under way while "
-                    "layer {} computes, but it has {}",
-                    watch.depth, next, layer,
-                    next < started ? "been waited for already" : "not been started"));
-  }
   watch.most_bytes_while_computing =
       std::max(watch.most_bytes_while_computing, sg::memory_stats().live_bytes);
   // Sleeping stands in for a long computation, and takes as long on any processor.

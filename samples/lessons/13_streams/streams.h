@@ -81,7 +81,8 @@ void process_batches(Device& device, int batches);
 void run_layers(Device& device, Buffer x, int layers, int depth);
 
 /// Applies all the layers to `x` in turn, and returns the last output. `shards[i]` is this rank's
-/// flat part of layer i's weights; layers differ in size. Each is gathered once, in order. While a
-/// layer computes, the next `depth` gathers have been started and not yet been waited for.
+/// flat part of layer i's weights; layers differ in size. Each is gathered once, in order. The
+/// gathers up to that of layer i + `depth` start before the wait for layer i's, and that wait comes
+/// only after layer i - 1 has computed. With depth 0, nothing overlaps.
 Tensor sharded_forward(const Tensor& x, const Tensors& shards, int depth,
                        const ProcessGroup& world);

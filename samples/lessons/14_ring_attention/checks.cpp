@@ -358,22 +358,41 @@ double causal_time(const Layout& layout) {
   return time * ranks / all_pairs;
 }
 
+/// Applies the handout's formulas to the card and the link of its third question.
+void print_hidden_messages() {
+  constexpr double operations_per_second = 1e14;
+  constexpr double bytes_per_second = 5e10;
+  constexpr double width = 128;
+  fmt::print("\nOne step by the formulas, in microseconds, with d = {}, F = {:g} and beta = {:g}\n",
+             width, operations_per_second, bytes_per_second);
+  fmt::print("positions on each rank   computing   sending\n");
+  for (const int positions : {1000, 2000, 4000, 8000}) {
+    fmt::print("{:22}{:12.1f}{:10.1f}\n", positions,
+               1e6 * 4 * width * positions * positions / operations_per_second,
+               1e6 * 8 * width * positions / bytes_per_second);
+  }
+  fmt::print("The messages are hidden from {:.0f} positions on each rank\n",
+             2 * operations_per_second / bytes_per_second);
+}
+
 void measure() {
   constexpr std::int64_t length = 256;
-  fmt::print("Forward over {} positions: what rank 0 sends and holds, in kB, and the causal time\n",
+  fmt::print("Forward over {} positions: a piece and what rank 0 sends and holds, in kB, and the\n",
              length);
-  fmt::print("as a multiple of that with perfectly shared work\n");
-  fmt::print("ranks    sent    held   consecutive   zigzag\n");
+  fmt::print("causal time as a multiple of that with perfectly shared work\n");
+  fmt::print("ranks   piece    sent    held   consecutive   zigzag\n");
   for (const int ranks : {2, 4, 8}) {
     const Test test(zigzag(length, ranks), true);
     const double piece = kilobytes(4 * length / ranks * (features + value_features));
     on_ranks(ranks, [&](ProcessGroup& world) {
       const Cost cost = test.forward(world);
       if (world.rank() != 0) return;
-      fmt::print("{:5}{:8.1f}{:8.1f}{:14.2f}{:9.2f}\n", ranks, cost.sent * piece, cost.held * piece,
-                 causal_time(consecutive(length, ranks)), causal_time(test.layout()));
+      fmt::print("{:5}{:8.1f}{:8.1f}{:8.1f}{:14.2f}{:9.2f}\n", ranks, piece, cost.sent * piece,
+                 cost.held * piece, causal_time(consecutive(length, ranks)),
+                 causal_time(test.layout()));
     });
   }
+  print_hidden_messages();
 }
 
 }  // namespace
@@ -407,7 +426,16 @@ void Transfer::wait() const {
   if (number_ < 0) return;
   Message message = std::exchange(watch.messages.at(number_), {});
   if (!message.tensor.defined()) return;
-  message.work.wait();
+  try {
+    message.work.wait();
+  } catch (const sg::Error& error) {
+    // The library's advice on a deadlock names calls that this lesson forbids.
+    const std::string text = error.what();
+    const std::size_t advice = text.find("use send_async");
+    if (advice == std::string::npos) throw;
+    throw sg::Error(text.substr(0, advice) +
+                    "call both start_send and start_recv before you wait for either");
+  }
   if (message.is_send) {
     expect(message.tensor.to_vector<float>() == message.copy.to_vector<float>(),
            "a tensor was changed while it was being sent, or was sent before it had arrived");
