@@ -49,6 +49,7 @@ def check_compile_error(tree: Tree, solution: str, results: Path) -> None:
     report = tree.grade("--gradescope", str(results))
     expect((report["score"], report["total"]) == (10, 20), "a compile error cost another lesson")
     expect("oops" in report["tests"][-1]["output"], "the compiler's error is not shown")
+    del report["total"]
     expect(json.loads(results.read_text()) == report, "results.json differs from --json")
 
 

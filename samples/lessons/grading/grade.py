@@ -55,7 +55,7 @@ def show(result: Result, previous: Result | None) -> None:
 
 
 def report(results: list[Result]) -> dict[str, object]:
-    """The results in the form of Gradescope's results.json, which ignores `total`."""
+    """The results in the form of Gradescope's results.json, and `total`."""
     tests = [
         {
             "name": f"{result.lesson.name}:{result.problem.name}",
@@ -143,7 +143,8 @@ def main() -> bool:
         print(json.dumps(summary))
     if options.gradescope:
         options.gradescope.parent.mkdir(parents=True, exist_ok=True)
-        options.gradescope.write_text(json.dumps(summary, indent=1) + "\n")
+        known_keys = {key: summary[key] for key in ("score", "tests")}
+        options.gradescope.write_text(json.dumps(known_keys, indent=1) + "\n")
     return summary["score"] == summary["total"]
 
 
