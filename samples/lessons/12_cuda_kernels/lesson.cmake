@@ -24,7 +24,5 @@ if(NOT SHARDGRAD_SANITIZE AND NOT CMAKE_CXX_FLAGS MATCHES -fsanitize=)
   target_sources(lesson_${lesson} PRIVATE ${CMAKE_CURRENT_LIST_DIR}/access_hooks.cpp)
 endif()
 
-# Clang refuses a precompiled header that was made with other sanitizers.
-if(CMAKE_CXX_COMPILER_ID MATCHES Clang)
-  set_target_properties(answer_${lesson} PROPERTIES DISABLE_PRECOMPILE_HEADERS ON)
-endif()
+# Compilers refuse a precompiled header that was made with other sanitizers.
+set_target_properties(answer_${lesson} PROPERTIES DISABLE_PRECOMPILE_HEADERS ON)
