@@ -127,7 +127,8 @@ take_sources(kernels/cpu/ BATCH 4 NO_PRECOMPILED_HEADERS
 # Only this file depends on the MPI, so that a test can link another in its place.
 take_sources(distributed/transport/mpi BATCH 1)
 # Flags are parsed once, and CLI11 is slow to optimise.
-take_sources(distributed/training/command_line BATCH 1 OPTIONS $<$<CONFIG:Release>:-Og>)
+take_sources(distributed/training/command_line BATCH 1
+  OPTIONS ${SHARDGRAD_LIGHT_OPTIMISATION} $<$<CONFIG:Release>:-Og>)
 take_sources("core/(json|safetensors)|nn|optim|distributed/(launching|data|strategies|state|training)"
   BATCH 12 OPTIONS ${SHARDGRAD_LIGHT_OPTIMISATION})
 take_sources("core|kernels|autograd|distributed" BATCH 12)

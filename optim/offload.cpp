@@ -52,7 +52,7 @@ void Offload::add(const std::vector<Tensor>& parameters) {
     places.emplace_back(&copies, bytes);
     bytes += round_up(local_value(parameter).nbytes(), Allocator::alignment);
   }
-  if (places.empty()) return;
+  if (!built_with_cuda || places.empty()) return;
 
   std::shared_ptr<Downloads> downloads;
   if constexpr (built_with_cuda)

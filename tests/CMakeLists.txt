@@ -19,7 +19,10 @@ function(shardgrad_test_program name objects library label prefix)
   add_executable(${name})
   target_link_libraries(${name} PRIVATE ${objects} test_support ${library} GTest::gtest_main)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
-  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES TEST_PREFIX "${prefix}"
+  if(prefix)  # CMake 3.31 warns of an empty one
+    set(prefix TEST_PREFIX ${prefix})
+  endif()
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES ${prefix}
     TEST_FILTER "-*.DISABLED_*"
     PROPERTIES LABELS ${label} TIMEOUT 600 ENVIRONMENT OMP_WAIT_POLICY=passive)
 endfunction()
