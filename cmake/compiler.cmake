@@ -88,9 +88,10 @@ endfunction()
 
 # For code that runs once a step or less often. It compiles in two thirds of the time.
 set(SHARDGRAD_LIGHT_OPTIMISATION $<$<CONFIG:Release>:-O1>)
-# From GCC 13 on, -O2 turns this on, and a header that was precompiled with it is refused without it.
+# On x86, GCC 13 and later refuse a header precompiled at -O2 unless these two settings stay on.
 include(CheckCXXCompilerFlag)
 check_cxx_compiler_flag(-munroll-only-small-loops SHARDGRAD_HAS_SMALL_LOOPS_FLAG)
 if(SHARDGRAD_HAS_SMALL_LOOPS_FLAG)
-  list(APPEND SHARDGRAD_LIGHT_OPTIMISATION $<$<CONFIG:Release>:-munroll-only-small-loops>)
+  list(APPEND SHARDGRAD_LIGHT_OPTIMISATION
+    $<$<CONFIG:Release>:-munroll-only-small-loops> $<$<CONFIG:Release>:-mvzeroupper>)
 endif()
