@@ -59,13 +59,18 @@ def compile_lessons(lessons: list[Lesson], build: Path) -> dict[str, str]:
     return errors
 
 
+def functions_in(archive: Path) -> str:
+    """The functions that compiled code defines or calls, one a line, without their types."""
+    symbols = subprocess.check_output(["nm", "--portability", archive], errors="replace")
+    functions = "\n".join(re.findall(r"(?m)^(\S+) [TtUW]\b", symbols))
+    return subprocess.check_output(["c++filt", "--no-params"], input=functions, errors="replace")
+
+
 def forbidden_call(lesson: Lesson, build: Path) -> str | None:
-    """A library function that the compiled answer names, though it would do the student's work."""
-    listed = run("nm", "--demangle", build / f"answers/libanswer_{lesson.name}.a")
-    if listed.returncode != 0:
-        raise CourseError(listed.stdout)
+    """A library function that the answer calls, though it would do the student's work."""
+    functions = functions_in(build / f"answers/libanswer_{lesson.name}.a")
     for start in lesson.forbidden:
-        if call := re.search(rf"shardgrad::(?:ops::)?({start}\w*)", listed.stdout):
+        if call := re.search(rf"(?m)^shardgrad::(?:ops::)?({start}\w*)", functions):
             return f"sg::{call[1]}"
     return None
 
