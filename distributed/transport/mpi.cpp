@@ -13,12 +13,30 @@
 
 #include <algorithm>
 #include <array>
+#include <csignal>
 #include <thread>
 
 namespace shardgrad::detail {
 namespace {
 
 using namespace std::chrono_literals;
+
+// Many MPIs link UCX, which takes over SIGHUP as it loads, even if nohup has asked to ignore it. So
+// look at the signal before any library loads, and restore it afterwards. A shared object cannot.
+#if defined(__PIE__) || !defined(__PIC__)
+bool hangup_was_ignored = false;
+
+void note_hangup() {
+  struct sigaction action{};
+  sigaction(SIGHUP, nullptr, &action);
+  hangup_was_ignored = action.sa_handler == SIG_IGN;
+}
+[[gnu::used, gnu::section(".preinit_array")]] void (*before_libraries)() = note_hangup;
+
+[[gnu::constructor]] void ignore_hangup_again() {
+  if (hangup_was_ignored) std::signal(SIGHUP, SIG_IGN);
+}
+#endif
 
 void check_mpi(int status, const char* call) {
   if (status == MPI_SUCCESS) return;
