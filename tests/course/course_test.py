@@ -79,6 +79,16 @@ def check_handout(tree: Tree, lesson: str) -> None:
         expect((PROJECT / path).exists() or (tree.root / path).exists(), f"{lesson}.md: no {path}")
 
 
+def check_forbidden_names(tree: Tree) -> None:
+    """A name that is misspelt, or that the library has changed, would forbid nothing."""
+    folders = ["core", "autograd", "nn", "optim", "distributed"]
+    headers = "".join(path.read_text() for f in folders for path in (PROJECT / f).rglob("*.h"))
+    for lesson in tree.lessons:
+        for name in tomllib.loads((tree.root / lesson / "problems.toml").read_text())["forbidden"]:
+            last = name.rstrip(":").rpartition(":")[2]
+            expect(re.search(rf"\b{last}", headers) is not None, f"{lesson} forbids unknown {name}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("build", type=Path, help="where the library was built")
@@ -90,6 +100,7 @@ def main() -> None:
         solved = Tree(Path(scratch, "solved"), options.build, "--solutions", *only)
         for lesson in tree.lessons:
             check_handout(tree, lesson)
+        check_forbidden_names(tree)
         check_blank(tree)
         # The trees differ only in the answers, so the checks need not be compiled again.
         for lesson in tree.lessons:
