@@ -84,7 +84,8 @@ def check_forbidden_names(tree: Tree) -> None:
     folders = ["core", "autograd", "nn", "optim", "distributed"]
     headers = "".join(path.read_text() for f in folders for path in (PROJECT / f).rglob("*.h"))
     for lesson in tree.lessons:
-        for name in tomllib.loads((tree.root / lesson / "problems.toml").read_text())["forbidden"]:
+        table = tomllib.loads((tree.root / lesson / "problems.toml").read_text())
+        for name in table.get("forbidden", []):
             last = name.rstrip(":").rpartition(":")[2]
             expect(re.search(rf"\b{last}", headers) is not None, f"{lesson} forbids unknown {name}")
 

@@ -69,6 +69,27 @@ def check_copied_tree(tree: Tree, solution: str) -> None:
     expect(tree.grade("04")["score"] == 10, "a copied tree was graded on the original's answers")
 
 
+def check_slips_in_problems(tree: Tree) -> None:
+    """Each would otherwise leave a call allowed, or change the total, without a word."""
+    path = tree.root / "01_strides/problems.toml"
+    right = path.read_text()
+    problem = '[[problem]]\nname = "a"\nhint = "b"\npoints = '
+    slips = {
+        f'forbiden = ["sum"]\n{problem}1': "'forbiden' stands where only title",
+        f'{problem}1\nforbidden = ["sum"]': "'forbidden' stands where only name",
+        f'forbidden = "sum"\n{problem}1': "'forbidden' must be given, as a list",
+        f'forbidden = ["sg::sum"]\n{problem}1': "forbidden has 'sg::sum'",
+        f"{problem}true": "'points' must be given, as a whole number",
+        f"{problem}-1": "at least one point",
+        f"{problem}1\n{problem}2": "a name of its own",
+    }
+    for text, says in slips.items():
+        path.write_text(f'title = "Strides"\n{text}\n')
+        refused = tree.run("1")
+        expect(refused.returncode == 2 and says in refused.stderr, f"{text}: {refused.stderr}")
+    path.write_text(right)
+
+
 def check_refusals(tree: Tree) -> None:
     for word, says in {"44": "there are 01_strides, 04_ring", "4:tree": "it has star, cut"}.items():
         refused = tree.run(word)
@@ -90,6 +111,7 @@ def main() -> None:
         check_mishaps(tree, solution)
         check_submission(tree, solution)
         check_copied_tree(tree, solution)
+        check_slips_in_problems(tree)
         check_refusals(tree)
     sys.exit(1 if failures else 0)
 

@@ -25,7 +25,9 @@ def configure(root: Path, build: Path) -> None:
     shutil.rmtree(build, ignore_errors=True)
     configured = run("cmake", "-S", root, "-B", build, "-G", "Ninja")
     if configured.returncode != 0:
-        raise CourseError(f"CMake could not set up the build:\n{configured.stdout}")
+        absent = "\nThis tree has no library/; see Handing it out in docs/course/teachers.md."
+        advice = "" if (root / "library").exists() else absent
+        raise CourseError(f"CMake could not set up the build:\n{configured.stdout}{advice}")
     home.write_bytes(bytes(root))
 
 

@@ -1,8 +1,10 @@
 """The lessons of a folder, as their problems.toml files describe them."""
 
+import re
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 
 class CourseError(Exception):
@@ -34,16 +36,29 @@ class Lesson:
         return self.folder / f"{self.name[3:]}.cpp"
 
 
+def check_keys(table: dict[str, Any], **kinds: type) -> None:
+    """A key that is misspelt or of the wrong kind would be passed over, and forbid nothing."""
+    names = {str: "text in quotes", int: "a whole number", list: "a list in brackets"}
+    if unknown := table.keys() - kinds.keys():
+        raise ValueError(f"{min(unknown)!r} stands where only {', '.join(kinds)} may")
+    for key, kind in kinds.items():
+        if type(table.get(key)) is not kind:
+            raise ValueError(f"{key!r} must be given, as {names[kind]}")
+
+
 def read_lesson(path: Path) -> Lesson:
     try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        problems = [
-            Problem(row["name"], row["points"] + 0, row["hint"]) for row in table["problem"]
-        ]
-        forbidden, borrows = table.get("forbidden", []), table.get("borrows", [])
-        return Lesson(path.parent, table["title"], problems, forbidden, borrows)
-    except KeyError as error:
-        raise CourseError(f"{path} lacks the key {error}") from error
+        table = {"forbidden": [], "borrows": [], **tomllib.loads(path.read_text("utf-8-sig"))}
+        check_keys(table, title=str, problem=list, forbidden=list, borrows=list)
+        for row in table["problem"]:
+            check_keys(dict(row), name=str, points=int, hint=str)
+        problems = [Problem(**row) for row in table["problem"]]
+        if len({problem.name for problem in problems if problem.points > 0}) < len(problems):
+            raise ValueError("each problem needs a name of its own, and at least one point")
+        for name in table["forbidden"]:
+            if not re.fullmatch(r"(?!sg::|shardgrad::|ops::)\w[\w:]*", str(name)):
+                raise ValueError(f"forbidden has {name!r}; write names as matmul or dist::all_")
+        return Lesson(path.parent, table["title"], problems, table["forbidden"], table["borrows"])
     except (ValueError, TypeError) as error:
         raise CourseError(f"{path}: {error}") from error
 
