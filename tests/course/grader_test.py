@@ -3,7 +3,9 @@
 
 import json
 import os
+import select
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -62,6 +64,23 @@ def check_submission(tree: Tree, solution: str) -> None:
     expect(tree.grade("ring")["score"] == 8, "an older file got the points of the one before")
 
 
+def check_stopped_grader(tree: Tree, solution: str) -> None:
+    """An endless answer ends with its grader. The pipe closes when its one writer has ended."""
+    pipe = tree.root / "pipe"
+    os.mkfifo(pipe)
+    endless = f'open("{pipe}", O_WRONLY); for (;;) pause();'
+    includes = "#include <fcntl.h>\n#include <unistd.h>\n"
+    tree.answer(RING).write_text(includes + starting_with(solution, "star_all_reduce", endless))
+    for stop in (signal.SIGINT, signal.SIGKILL):
+        grader = subprocess.Popen([tree.root / "grade", "4:star", "--timeout", "600"])
+        with pipe.open("rb") as reader:
+            grader.send_signal(stop)
+            expect(bool(select.select([reader], [], [], 60)[0]), f"it runs on after {stop.name}")
+        grader.kill()
+        grader.wait()
+    pipe.unlink()
+
+
 def check_copied_tree(tree: Tree, solution: str) -> None:
     original = tree.root
     tree.root = Path(shutil.copytree(original, original.with_name("a copy")))
@@ -91,13 +110,24 @@ def check_slips_in_problems(tree: Tree) -> None:
 
 
 def check_refusals(tree: Tree) -> None:
-    for word, says in {"44": "there are 01_strides, 04_ring", "4:tree": "it has star, cut"}.items():
+    submission = tree.root / "alice/04_ring/ring.cpp"
+    submission.parent.mkdir(parents=True)
+    submission.write_text("not the tree's answer")
+    words = {
+        "44": "there are 01_strides, 04_ring",
+        "4:tree": "it has star, cut",
+        str(submission): "over it",
+        str(submission.parent): "over it",
+    }
+    for word, says in words.items():
         refused = tree.run(word)
         expect(refused.returncode == 2 and says in refused.stderr, f"{word}: {refused.stderr}")
     tree.answer(RING).write_text("a student's work")
     again = subprocess.run([*WRITER, str(tree.root)], capture_output=True, text=True, check=False)
     expect(again.returncode != 0 and "is not empty" in again.stderr, f"rewriting: {again.stderr}")
     expect(tree.answer(RING).read_text() == "a student's work", "an answer was overwritten")
+    tree.answer(RING).write_text("a student's work", encoding="utf-16")
+    expect("save it as UTF-8" in tree.grade("4")["tests"][0]["output"], "a file in UTF-16")
     tree.answer(RING).unlink()
     report = tree.grade("4")
     expect(report["score"] == 0 and "is missing" in report["tests"][0]["output"], "a missing file")
@@ -110,6 +140,7 @@ def main() -> None:
         check_compile_error(tree, solution, Path(scratch, "results/results.json"))
         check_mishaps(tree, solution)
         check_submission(tree, solution)
+        check_stopped_grader(tree, solution)
         check_copied_tree(tree, solution)
         check_slips_in_problems(tree)
         check_refusals(tree)

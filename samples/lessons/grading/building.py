@@ -7,13 +7,18 @@ import subprocess
 from pathlib import Path
 
 from lessons import CourseError, Lesson
+from running import ENDS_WITH_GRADER
 
 CORES = len(os.sched_getaffinity(0))
 
 
 def run(*command: str | Path) -> subprocess.CompletedProcess[str]:
     return subprocess.run(
-        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace", check=False
+        [*ENDS_WITH_GRADER, *command],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        errors="replace",
+        check=False,
     )
 
 
@@ -77,13 +82,21 @@ def forbidden_call(lesson: Lesson, build: Path) -> str | None:
     return None
 
 
+def unreadable(lesson: Lesson) -> str | None:
+    name = f"{lesson.name}/{lesson.answer.name}"
+    if not lesson.answer.is_file():
+        return f"{name} is missing; the answer must have exactly that name"
+    if b"\0" in lesson.answer.read_bytes():
+        return f"{name} is saved as UTF-16, or is not text; save it as UTF-8"
+    return None
+
+
 def build_lessons(lessons: list[Lesson], root: Path) -> dict[str, str]:
     """Returns the reason for each lesson that cannot be graded."""
     build = root / "build"
     configure(root, build)
-    absent = [lesson for lesson in lessons if not lesson.answer.is_file()]
-    reasons = {lesson.name: f"{lesson.answer} is missing" for lesson in absent}
-    reasons |= compile_lessons([lesson for lesson in lessons if lesson not in absent], build)
+    reasons = {lesson.name: reason for lesson in lessons if (reason := unreadable(lesson))}
+    reasons |= compile_lessons([lesson for lesson in lessons if lesson.name not in reasons], build)
     for lesson in lessons:
         if lesson.name not in reasons and (call := forbidden_call(lesson, build)):
             reasons[lesson.name] = (

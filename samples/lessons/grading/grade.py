@@ -3,10 +3,12 @@
 import argparse
 import fcntl
 import json
+import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TextIO
 
 from building import CORES, build_lessons
 from lessons import CourseError, Lesson, Problem, find_lesson, read_lessons
@@ -71,6 +73,16 @@ def report(results: list[Result]) -> dict[str, object]:
     return {"score": score, "total": total, "tests": tests}
 
 
+def refuse_other_file(word: str, lesson: Lesson) -> None:
+    """Someone who names a submission's path must not be given the points of the tree's own file."""
+    path = Path(word) if Path(word).exists() else ROOT / word
+    if ("/" in word or path.suffix) and path.resolve() not in (
+        lesson.folder.resolve(),
+        lesson.answer.resolve(),
+    ):
+        raise CourseError(f"only {lesson.answer} can be graded; copy {word} over it")
+
+
 def choose(words: list[str]) -> list[Lesson]:
     """The lessons that the words name, each with only the problems that they name."""
     lessons = read_lessons(ROOT)
@@ -78,6 +90,7 @@ def choose(words: list[str]) -> list[Lesson]:
     for word in words or [lesson.name for lesson in lessons]:
         lesson_word, _, name = word.partition(":")
         lesson = find_lesson(lessons, lesson_word)
+        refuse_other_file(lesson_word, lesson)
         names = [problem.name for problem in lesson.problems]
         if name and name not in names:
             raise CourseError(f"{lesson.name} has no problem {name!r}; it has {', '.join(names)}")
@@ -148,13 +161,21 @@ def main() -> bool:
     return summary["score"] == summary["total"]
 
 
-if __name__ == "__main__":
+def wait_for_turn(lock: TextIO) -> None:
+    """Two graders in one tree would spoil its build."""
     try:
-        with open(__file__, "rb") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # two graders in one tree would spoil its build
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        print("Waiting for another grade in this tree to finish.", file=sys.stderr)
+        fcntl.flock(lock, fcntl.LOCK_EX)
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python would first wait for the running checks
+    try:
+        with open(ROOT / ".lock", "a") as lock:  # NFS locks only a file that is open for writing
+            wait_for_turn(lock)
             sys.exit(0 if main() else 1)
     except (CourseError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
-    except KeyboardInterrupt:
-        sys.exit(130)

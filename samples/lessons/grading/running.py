@@ -14,6 +14,7 @@ from lessons import Lesson
 # addresses than it uses, so the limit on memory is watched here and not left to the system.
 MOST_GIGABYTES = 2
 LIMITS = ["prlimit", f"--fsize={16 << 20}", "--core=0"]
+ENDS_WITH_GRADER = ["setpriv", "--pdeathsig=TERM"]
 
 
 def watch(process: subprocess.Popen[bytes], seconds: float) -> list[str]:
@@ -33,7 +34,8 @@ def watch(process: subprocess.Popen[bytes], seconds: float) -> list[str]:
 
 def run_lesson(lesson: Lesson, argument: str, seconds: float) -> tuple[int, list[str]]:
     """Returns the program's exit status and the lines that it printed."""
-    command = [*LIMITS, str(lesson.folder.parent / f"build/bin/lesson_{lesson.name}"), argument]
+    program = lesson.folder.parent / f"build/bin/lesson_{lesson.name}"
+    command = [*ENDS_WITH_GRADER, *LIMITS, str(program), argument]
     # Idle threads sleep, so that problems that run side by side do not spin against each other.
     environment = os.environ | {"OMP_WAIT_POLICY": "passive"}
     with tempfile.TemporaryFile("w+", errors="replace") as output:

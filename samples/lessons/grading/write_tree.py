@@ -53,7 +53,8 @@ def write_tree(tree: Path, lessons: list[Lesson], solutions: bool) -> None:
     shutil.copy(LESSONS / "CMakeLists.txt", tree)
     links = [f"- [{each.name}: {each.title}](docs/course/{each.name}.md)\n" for each in lessons]
     (tree / "README.md").write_text(README + "".join(links))
-    (tree / ".gitignore").write_text("/build/\n/library/\n")
+    (tree / ".gitignore").write_text("/build/\n/library/\n/.lock\n")
+    (tree / ".gitattributes").write_text("/grade eol=lf\n")
     (tree / "grade").write_text(GRADE)
     (tree / "grade").chmod(0o755)
 
@@ -84,7 +85,7 @@ def main() -> None:
         options.folder.mkdir(parents=True, exist_ok=True)
         for entry in Path(scratch).iterdir():
             shutil.move(entry, options.folder)
-    print(f"Wrote {len(lessons)} lessons. Begin at {options.folder / 'README.md'}")
+    print(f"Wrote the tree. Begin at {options.folder / 'README.md'}")
 
 
 if __name__ == "__main__":
