@@ -29,7 +29,10 @@ def check_solved(tree: Tree) -> None:
     for lesson in tree.lessons:
         graded = {test["name"] for test in report["tests"] if test["name"].startswith(lesson)}
         listed = subprocess.check_output([tree.program(lesson), "--list"], text=True).split()
-        expect(graded == {f"{lesson}:{name}" for name in listed}, f"{lesson} has checks {listed}")
+        expect(
+            graded == {f"{lesson}:{name}" for name in listed},
+            f"{lesson}/checks.cpp checks {listed}, but its problems.toml has other names",
+        )
 
 
 def edited(text: str, edits: list[list[str]]) -> str:
@@ -81,13 +84,20 @@ def check_handout(tree: Tree, lesson: str) -> None:
 
 def check_forbidden_names(tree: Tree) -> None:
     """A name that is misspelt, or that the library has changed, would forbid nothing."""
-    folders = ["core", "autograd", "nn", "optim", "distributed"]
-    headers = "".join(path.read_text() for f in folders for path in (PROJECT / f).rglob("*.h"))
+    archive = next(tree.root.glob("library/**/libshardgrad.a"))
+    compiled = subprocess.check_output(["nm", "--demangle", archive], text=True)
+    headers = [path.read_text() for path in tree.root.glob("library/include/**/*.h")]
     for lesson in tree.lessons:
         table = tomllib.loads((tree.root / lesson / "problems.toml").read_text())
         for name in table.get("forbidden", []):
-            last = name.rstrip(":").rpartition(":")[2]
-            expect(re.search(rf"\b{last}", headers) is not None, f"{lesson} forbids unknown {name}")
+            # A template is not in the archive, so it is looked for in its namespace's headers.
+            *_, scope, last = f"shardgrad::{name}".split("::")
+            inside = rf"namespace [\w:]*{scope} {{((?!\nnamespace (?!detail)).)*"
+            template = rf"(?s){inside}\ntemplate [^;{{]*\b{last}"
+            is_known = re.search(rf" shardgrad::(ops::)?{name}", compiled) or any(
+                re.search(template, header) for header in headers
+            )
+            expect(bool(is_known), f"{lesson} forbids sg::{name}, which the library lacks")
 
 
 def main() -> None:
@@ -113,4 +123,9 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except FileNotFoundError as error:
+        sys.exit(f"{error.filename} is missing; docs/course/teachers.md says what a lesson needs")
+    except subprocess.CalledProcessError as error:
+        sys.exit(str(error))

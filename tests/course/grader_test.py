@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from trees import WRITER, Tree, expect, failures
+from trees import PROJECT, WRITER, Tree, expect, failures
 
 RING = "04_ring"
 
@@ -53,6 +53,11 @@ def check_compile_error(tree: Tree, solution: str, results: Path) -> None:
     expect("oops" in report["tests"][-1]["output"], "the compiler's error is not shown")
     del report["total"]
     expect(json.loads(results.read_text()) == report, "results.json differs from --json")
+
+
+def check_own_main(tree: Tree, solution: str) -> None:
+    tree.answer(RING).write_text(solution + "int main() {}\n")
+    expect("write no main()" in tree.grade("4")["tests"][0]["output"], "a student's own main")
 
 
 def check_submission(tree: Tree, solution: str) -> None:
@@ -109,6 +114,26 @@ def check_slips_in_problems(tree: Tree) -> None:
     path.write_text(right)
 
 
+def check_mistyped_marks(copy: Path) -> None:
+    """No solution reaches students through a slip. The writer runs in a copy, to be given slips."""
+    lessons = Path(shutil.copytree(PROJECT / "samples/lessons", copy / "samples/lessons"))
+    command = [sys.executable, f"{lessons}/grading/write_tree.py", f"{copy}/tree", "--lessons", "4"]
+    slips = [
+        ("ring.cpp", "// BEGIN Solution", "// END Solution"),
+        ("ring.cpp", "//begin solution", "//end solution"),
+        ("ring.cpp", "/* BEGIN SOLUTON */", "/* END SOLUTON */"),
+        ("ring.cpp", "// BEGIN SOLUTION", ""),
+        ("ring.h", "// BEGIN SOLUTION", "// END SOLUTION"),
+    ]
+    for name, begin, end in slips:
+        path = lessons / RING / name
+        right = path.read_text()
+        path.write_text(f"{right}{begin}\nint secret;\n{end}\n")
+        refused = subprocess.run(command, capture_output=True, text=True, check=False)
+        expect(f"{name} has {begin!r}" in refused.stderr, f"{begin} in {name}: {refused.stderr}")
+        path.write_text(right)
+
+
 def check_refusals(tree: Tree) -> None:
     submission = tree.root / "alice/04_ring/ring.cpp"
     submission.parent.mkdir(parents=True)
@@ -138,12 +163,14 @@ def main() -> None:
         tree = Tree(Path(scratch, "tree"), Path(sys.argv[1]), "--solutions", "--lessons", "1", "4")
         solution = tree.answer(RING).read_text()
         check_compile_error(tree, solution, Path(scratch, "results/results.json"))
+        check_own_main(tree, solution)
         check_mishaps(tree, solution)
         check_submission(tree, solution)
         check_stopped_grader(tree, solution)
         check_copied_tree(tree, solution)
         check_slips_in_problems(tree)
         check_refusals(tree)
+        check_mistyped_marks(Path(scratch, "project"))
     sys.exit(1 if failures else 0)
 
 

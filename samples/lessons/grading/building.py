@@ -62,7 +62,10 @@ def compile_lessons(lessons: list[Lesson], build: Path) -> dict[str, str]:
         if alone.returncode != 0:
             # Ninja repeats the failed command in the line after FAILED, which only hides the error.
             lines = re.sub(r"(?m)^FAILED: .*\n.*\n|^ninja: (Ent|build).*\n", "", alone.stdout)
-            errors[lesson.name] = "\n".join(["it does not build:", *lines.splitlines()[:30]])
+            heading = "it does not build:"
+            if re.search("undefined reference|multiple definition", lines):
+                heading += " keep each function's signature as in the header, and write no main()"
+            errors[lesson.name] = "\n".join([heading, *lines.splitlines()[:30]])
     return errors
 
 

@@ -16,6 +16,11 @@ PROJECT = LESSONS.parent.parent
 
 # A SOLUTION is in a function, and leaves a hole. HELPERS, which only solutions use, leave nothing.
 MARKED = re.compile(r"^( *)// BEGIN (SOLUTION|HELPERS)\n(.*?)^ *// END \2\n(\n?)", re.M | re.S)
+# A mistyped pair of marks would hand out the solution between them.
+LIKE_A_MARK = re.compile(
+    r"(?m)(//|/\*)\W*((?i:(begin|start|end)[ _-]*(sol|help)\w*|(solution|helpers?)\W*(begin|end))"
+    r"|(BEGIN|END)\b|SOLUTION).*"
+)
 
 GRADE = """#!/bin/sh
 exec python3 -B "$(dirname "$(readlink -f "$0")")/grading/grade.py" "$@"
@@ -36,9 +41,13 @@ def without_solutions(marked: re.Match[str]) -> str:
 def write_lesson(lesson: Lesson, tree: Path, solutions: bool) -> None:
     shutil.copytree(lesson.folder, tree / lesson.name)
     text = MARKED.sub(r"\3\4" if solutions else without_solutions, lesson.answer.read_text())
-    if re.search(r"// (BEGIN|END) (SOLUTION|HELPERS)", text):
-        raise CourseError(f"{lesson.answer} has a BEGIN without its END, or the reverse")
     (tree / lesson.name / lesson.answer.name).write_text(text)
+    for path in filter(Path.is_file, (tree / lesson.name).iterdir()):
+        if stray := LIKE_A_MARK.search(path.read_text(errors="replace")):
+            raise CourseError(
+                f"{lesson.name}/{path.name} has {stray[0]!r}. Marks go in {lesson.answer.name}, in "
+                "pairs, on lines of their own: // BEGIN SOLUTION and // END SOLUTION, or HELPERS"
+            )
     for name in lesson.borrows:
         (tree / "borrowed" / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(PROJECT / name, tree / "borrowed" / name)
