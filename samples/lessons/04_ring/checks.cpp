@@ -23,12 +23,10 @@ Cost run(AllReduce all_reduce, std::int64_t length, const ProcessGroup& world) {
   const Tensor data = pattern({length}, world.rank());
 
   const sg::dist::CommStats before = world.stats();
-  sg::reset_peak_memory_stats();
-  const std::int64_t held = sg::memory_stats().live_bytes;
-  all_reduce(data, world);
+  const std::int64_t held = extra_bytes_held([&] { all_reduce(data, world); });
   const Cost cost{.sends = world.stats().sends - before.sends,
                   .floats_sent = (world.stats().bytes_sent - before.bytes_sent) / 4,
-                  .extra_floats_held = (sg::memory_stats().peak_bytes - held) / 4};
+                  .extra_floats_held = held / 4};
   expect_close(data, expected,
                fmt::format("the sum of {} floats on {} ranks", length, world.size()));
   return cost;

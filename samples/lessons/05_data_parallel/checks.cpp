@@ -86,12 +86,6 @@ Tensors make_weights(std::int64_t hidden) {
   return weights;
 }
 
-std::int64_t floats_in(const Tensors& tensors) {
-  std::int64_t floats = 0;
-  for (const Tensor& tensor : tensors) floats += tensor.numel();
-  return floats;
-}
-
 Tensor two_layers(const Tensors& weights, const Tensor& samples) {
   const Tensor hidden = sg::tanh(sg::linear(samples, weights.at(0), weights.at(1)));
   return sg::linear(hidden, weights.at(2), weights.at(3));

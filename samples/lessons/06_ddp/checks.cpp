@@ -23,12 +23,6 @@ std::vector<Tensors> pick(const Tensors& parameters, const Groups& groups) {
   return picked;
 }
 
-std::int64_t floats_in(const Tensors& tensors) {
-  std::int64_t floats = 0;
-  for (const Tensor& tensor : tensors) floats += tensor.numel();
-  return floats;
-}
-
 /// Runs forward and backward. Element k of the result is the number of all-reduces that had been
 /// started when backward began layer k.
 std::vector<std::int64_t> watch_backward(const Network& network, Tensor x,

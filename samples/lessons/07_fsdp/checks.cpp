@@ -11,8 +11,6 @@ namespace {
 using namespace course;
 using ShardedLayer = decltype(&zero_layer);
 
-std::int64_t floats_held() { return sg::memory_stats().live_bytes / 4; }
-
 std::int64_t shard_length(std::int64_t length, const ProcessGroup& world) {
   return (length + world.size() - 1) / world.size();
 }

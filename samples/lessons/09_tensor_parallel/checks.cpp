@@ -15,11 +15,7 @@ Tensors tensors_of(const FeedForward& block) {
   return {block.up_weight, block.up_bias, block.down_weight, block.down_bias};
 }
 
-std::int64_t bytes_of(const FeedForward& block) {
-  std::int64_t bytes = 0;
-  for (const Tensor& tensor : tensors_of(block)) bytes += 4 * tensor.numel();
-  return bytes;
-}
+std::int64_t bytes_of(const FeedForward& block) { return 4 * floats_in(tensors_of(block)); }
 
 FeedForward make_block(std::int64_t width, std::int64_t hidden, int seed = 0) {
   FeedForward block{pattern({hidden, width}, seed + 1) / 2, pattern({hidden}, seed + 2),
@@ -252,12 +248,11 @@ struct Cost {
 Cost cost_of_step(const FeedForward& share, std::int64_t tokens, const ProcessGroup& world) {
   const Tensor x = pattern({tokens, share.down_bias.numel()}).requires_grad_();
   const sg::dist::CommStats before = world.stats();
-  sg::reset_peak_memory_stats();
-  const std::int64_t held = sg::memory_stats().live_bytes;
-  sg::sum(split_forward(share, x, world)).backward();
+  const std::int64_t held =
+      extra_bytes_held([&] { sg::sum(split_forward(share, x, world)).backward(); });
   return {.all_reduces = world.stats().all_reduces - before.all_reduces,
           .bytes_sent = world.stats().bytes_sent - before.bytes_sent,
-          .extra_bytes_held = sg::memory_stats().peak_bytes - held};
+          .extra_bytes_held = held};
 }
 
 void check_forward() {

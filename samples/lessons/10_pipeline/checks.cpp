@@ -223,13 +223,6 @@ void check_run() {
     });
 }
 
-std::int64_t extra_bytes_held(const std::function<void()>& work) {
-  sg::reset_peak_memory_stats();
-  const std::int64_t before = sg::memory_stats().live_bytes;
-  work();
-  return sg::memory_stats().peak_bytes - before;
-}
-
 constexpr std::int64_t rows_for_memory = 64;
 
 /// What the forward and backward of a single microbatch need on this stage, with its input.

@@ -18,10 +18,7 @@ Cost cost;
 
 Cost cost_of(const std::function<void()>& work) {
   cost = {};
-  sg::reset_peak_memory_stats();
-  const std::int64_t held = sg::memory_stats().live_bytes;
-  work();
-  cost.peak_bytes = sg::memory_stats().peak_bytes - held;
+  cost.peak_bytes = extra_bytes_held(work);
   return cost;
 }
 

@@ -100,11 +100,11 @@ Cost run(const Gradients& gradients, const ProcessGroup& world) {
   };
 
   const sg::dist::CommStats before = world.stats();
-  sg::reset_peak_memory_stats();
-  const std::int64_t held = sg::memory_stats().live_bytes;
-  const Tensor sum = ordered_sum(count, length, gradient_of, world);
+  Tensor sum;
+  const std::int64_t held =
+      extra_bytes_held([&] { sum = ordered_sum(count, length, gradient_of, world); });
   const Cost cost{.floats_sent = (world.stats().bytes_sent - before.bytes_sent) / 4,
-                  .floats_held = (sg::memory_stats().peak_bytes - held) / 4};
+                  .floats_held = held / 4};
   expect(world.stats().all_reduces == before.all_reduces,
          "ordered_sum used an all-reduce, whose order of adding is up to the network");
   expect_unchanged();

@@ -67,12 +67,8 @@ Batch own_rows(int step, const Size& size, const ProcessGroup& world) {
   return rows_of(world.rank(), world.rank() + 1, step, size);
 }
 
-std::int64_t floats_held() { return sg::memory_stats().live_bytes / 4; }
-
 double count_weights(const Model& model) {
-  std::int64_t count = 0;
-  for (const Tensor& parameter : model.parameters()) count += parameter.numel();
-  return static_cast<double>(count);
+  return static_cast<double>(floats_in(model.parameters()));
 }
 
 /// The student's GPT. Its memory is counted in models, from before the model was made.

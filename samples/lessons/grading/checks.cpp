@@ -60,6 +60,21 @@ Tensor pattern(const sg::Shape& shape, int seed) {
   return sg::sin(place * place * 0.37 + place * seed).to(sg::float32).view(shape);
 }
 
+std::int64_t floats_in(const Tensors& tensors) {
+  std::int64_t floats = 0;
+  for (const Tensor& tensor : tensors) floats += tensor.numel();
+  return floats;
+}
+
+std::int64_t floats_held() { return sg::memory_stats().live_bytes / 4; }
+
+std::int64_t extra_bytes_held(const std::function<void()>& work) {
+  sg::reset_peak_memory_stats();
+  const std::int64_t before = sg::memory_stats().live_bytes;
+  work();
+  return sg::memory_stats().peak_bytes - before;
+}
+
 int run_lesson(int argc, char** argv, const std::map<std::string, void (*)()>& problems,
                void (*measure)()) {
   // What a student prints just before a crash should still be seen.

@@ -24,6 +24,14 @@ void on_ranks(int ranks, const std::function<void(ProcessGroup&)>& body);
 /// Values between -1 and 1 that depend only on the shape and `seed`, so every rank can make them.
 Tensor pattern(const sg::Shape& shape, int seed = 0);
 
+std::int64_t floats_in(const Tensors& tensors);
+
+/// The memory that this rank's tensors take now, counted in floats.
+std::int64_t floats_held();
+
+/// Runs `work`, and returns the most that this rank held during it beyond what it held before.
+std::int64_t extra_bytes_held(const std::function<void()>& work);
+
 inline double kilobytes(std::int64_t bytes) { return static_cast<double>(bytes) / 1e3; }
 
 /// A lesson's `main`. Its argument is the name of a problem to check, `--measure` or `--list`.

@@ -18,7 +18,7 @@ PROJECT = LESSONS.parent.parent
 MARKED = re.compile(r"^( *)// BEGIN (SOLUTION|HELPERS)\n(.*?)^ *// END \2\n(\n?)", re.M | re.S)
 # A mistyped pair of marks would hand out the solution between them.
 LIKE_A_MARK = re.compile(
-    r"(?m)(//|/\*)\W*((?i:(begin|start|end)[ _-]*(sol|help)\w*|(solution|helpers?)\W*(begin|end))"
+    r"(//|/\*)\W*((?i:(begin|start|end)[ _-]*(sol|help)\w*|(solution|helpers?)\W*(begin|end))"
     r"|(BEGIN|END)\b|SOLUTION).*"
 )
 
