@@ -14,6 +14,7 @@
 #include <algorithm>
 #include <array>
 #include <csignal>
+#include <future>
 #include <thread>
 
 namespace shardgrad::detail {
@@ -128,6 +129,34 @@ class MpiTransport : public Transport {
   MPI_Comm communicator_ = MPI_COMM_NULL;  // lives until MPI is finalised
 };
 
+/// MPICH over UCX can deadlock in MPI_Finalize. Each rank there waits for its peers to answer a
+/// flush, and then answers no more. So a rank that answers while it still polls for its last
+/// message gets no answer itself. The pause lets all stop polling before the first one flushes.
+void finalise_mpich() {
+  constexpr auto patience = 30s;
+  MPI_Barrier(MPI_COMM_WORLD);
+  std::this_thread::sleep_for(500ms);
+  // A rank may be held up for longer than any pause, and a job must not hang on to its machines.
+  std::promise<void> finalised;
+  const std::jthread watchdog([patience, awaited = finalised.get_future()] {
+    if (awaited.wait_for(patience) == std::future_status::ready) return;
+    fmt::print(stderr, "error: every rank has finished, but MPI_Finalize has hung for {} s\n",
+               patience.count());
+    std::fflush(nullptr);
+    std::_Exit(EXIT_FAILURE);
+  });
+  MPI_Finalize();
+  finalised.set_value();
+}
+
+void finalise_mpi() {
+  int finalised = 0;
+  MPI_Finalized(&finalised);
+  if (finalised != 0) return;
+  if (linked_mpi() == Mpi::mpich && size_of(MPI_COMM_WORLD) > 1) return finalise_mpich();
+  MPI_Finalize();
+}
+
 void start_mpi() {
   int started = 0;
   int level = MPI_THREAD_SINGLE;
@@ -140,12 +169,7 @@ void start_mpi() {
   check(level == MPI_THREAD_MULTIPLE,
         "MPI: collectives run on a thread of their own and need MPI_THREAD_MULTIPLE, got level {}",
         level);
-  if (started != 0) return;
-  std::atexit([] {
-    int finalised = 0;
-    MPI_Finalized(&finalised);
-    if (finalised == 0) MPI_Finalize();
-  });
+  if (started == 0) std::atexit(finalise_mpi);
 }
 
 void survey_machine(ProcessJob& job) {

@@ -46,6 +46,24 @@ def mpich_trains_and_stops_on_a_signal(trial: Trial) -> None:
     trial.expect_one_ranks_losses()
 
 
+def start_late_rank(trial: Trial, ranks: int, milliseconds: int) -> Process:
+    program = trial.program("tests/mpich/late_rank")
+    return trial.start(f"{trial.program('mpirun.mpich')} -n {ranks} {program} {milliseconds}")
+
+
+@check(quick=True)
+def mpich_ends_though_a_rank_is_late(trial: Trial) -> None:
+    for ranks in [2, 3]:
+        start_late_rank(trial, ranks, milliseconds=50).succeed()
+
+
+@check()
+def mpich_is_left_when_it_hangs_at_the_end(trial: Trial) -> None:
+    job = start_late_rank(trial, ranks=2, milliseconds=2000)
+    # An MPICH without the deadlock just ends.
+    expect(job.wait() == 0 or "MPI_Finalize has hung" in job.output(), "the cause is not named")
+
+
 @check(quick=True)
 def the_other_mpis_launcher_is_refused(trial: Trial) -> None:
     for launcher, build, name in [
