@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -53,7 +54,7 @@ struct Generator {
   /// because the code that runs before that point runs on both sides and must draw alike.
   struct EarlierDraws {
     DrawsByModule counts;
-    bool in_use = false;
+    std::atomic<bool> in_use = false;  // DataParallel's replicas share it
   };
   std::shared_ptr<EarlierDraws> earlier;
 
