@@ -1,6 +1,7 @@
 #pragma once
 
 #include <concepts>
+#include <cstdint>
 #include <numbers>
 #include <variant>
 
@@ -52,6 +53,12 @@ struct Sin : Long { SHARDGRAD_INLINE auto operator()(Real auto x) const { return
 struct Cos : Long { SHARDGRAD_INLINE auto operator()(Real auto x) const { return std::cos(x); } };
 // clang-format on
 
+/// For integer products that are meant to overflow, since a GPU's compiler has no -fwrapv.
+template <std::integral T>
+SHARDGRAD_INLINE T wrapping_product(T a, T b) {
+  return static_cast<T>(static_cast<std::uint64_t>(a) * static_cast<std::uint64_t>(b));
+}
+
 struct Pow : Long {
   SHARDGRAD_INLINE auto operator()(Real auto base, Real auto exponent) const {
     return std::pow(base, exponent);
@@ -59,7 +66,8 @@ struct Pow : Long {
   SHARDGRAD_INLINE auto operator()(std::integral auto base, std::integral auto exponent) const {
     if (exponent < 0 && base != 1 && base != -1) return decltype(base){0};
     decltype(base) result = 1;
-    for (; exponent != 0; exponent /= 2, base *= base) result *= exponent % 2 != 0 ? base : 1;
+    for (; exponent != 0; exponent /= 2, base = wrapping_product(base, base))
+      result = wrapping_product(result, exponent % 2 != 0 ? base : 1);
     return result;
   }
 };
@@ -88,7 +96,7 @@ struct FloorDivide : Long {
   }
   template <std::integral T>
   SHARDGRAD_INLINE T operator()(T a, T b) const {
-    if (b == 0 || b == -1) return a * b;
+    if (b == 0 || b == -1) return wrapping_product(a, b);
     return a / b - (a % b != 0 && (a < 0) != (b < 0) ? 1 : 0);
   }
 };

@@ -73,6 +73,16 @@ TEST(Edges, floor_divide_and_remainder_are_exact_for_large_integers) {
   }
 }
 
+TEST(Edges, integer_powers_are_exact_up_to_the_largest) {
+  for (const sg::Device device : devices()) {
+    const Tensor bases = sg::from_data(Integers{2, -2, 10, 3}).to(device);
+    const Tensor exponents = sg::from_data(Integers{62, 63, 18, 39}).to(device);
+    EXPECT_THAT(sg::pow(bases, exponents).to_vector<std::int64_t>(),
+                testing::ElementsAre(4611686018427387904, std::numeric_limits<std::int64_t>::min(),
+                                     1000000000000000000, 4052555153018976267));
+  }
+}
+
 TEST(Edges, expm1_erf_elu_and_softplus_keep_small_values) {
   const Tensor tiny = sg::tensor({-1e-20});
   EXPECT_FLOAT_EQ(sg::expm1(tiny).item<float>(), -1e-20F);
